@@ -152,14 +152,24 @@ fn transposed(
 fn nonlinearity(graph: &Graph) -> Option<&'static str> {
     let (inputs, mut first) = (Vec::from_iter((0..graph.inputs().len()).map(|number| number == 0)), None);
     varying_outputs(graph, &inputs, &mut |node, x| {
+        let is_float = node.ty.dtype.is_float();
         let is_linear = match node.op {
-            Op::StopGradient | Op::ScatterMax(_) => false,
+            Op::StopGradient | Op::ScatterMax(_) | Op::Kernel(_) => false,
+            Op::Compare(_) | Op::Argsort { .. } | Op::Random(_) => false,
             Op::Unary(kind) => kind == Unary::Neg,
             Op::Binary(Binary::Mul) | Op::Dot(_) | Op::Conv(_) => !(x[0] && x[1]),
             Op::Binary(Binary::Div) => !x[1],
             Op::Binary(kind) => matches!(kind, Binary::Add | Binary::Sub),
             Op::Reduce(kind, _) => kind == Reduction::Sum,
-            _ => node.ty.dtype.is_float(),
+            Op::Select | Op::Convert(_) | Op::Broadcast { .. } | Op::Reshape(_) | Op::Transpose(_) => {
+                is_float
+            }
+            Op::Reverse(_) | Op::Slice { .. } | Op::Pad { .. } | Op::Concat(_) | Op::Cumsum(_) => is_float,
+            Op::DynamicSlice { .. } | Op::DynamicUpdate(_) | Op::Gather(_) | Op::ScatterAdd(_) => is_float,
+            Op::Result(..) | Op::Barrier | Op::Shard(_) | Op::Collective(_) => is_float,
+            // Of these, only a call with a gradient of its own gets here, and its rule is trusted.
+            Op::Input(..) | Op::Scalar(..) | Op::Scalars(..) | Op::Constant(..) | Op::Iota(..) => is_float,
+            Op::Call(_) | Op::Scan(..) | Op::While(_) | Op::Cond(_) => is_float,
         };
         first = first.or((!is_linear).then(|| node.op.name()));
         true

@@ -169,3 +169,17 @@ fn tensors_can_be_used_across_a_caught_panic() {
     let published = passes(on_interpreter(|| Published::new(&passes(Tensor::new(1f32))).unwrap()));
     assert_eq!(published.latest().number(), 0);
 }
+
+#[test]
+fn a_call_that_a_kernel_claims_keeps_to_the_parameter_limit() {
+    let (mut body, mut graph, ty) = (Graph::default(), Graph::default(), Type::new(DType::F32, &[128]));
+    let terms = Vec::from_iter((0..20).map(|_| body.push_input(ty.clone())));
+    body.outputs =
+        Vec::from_iter(terms.into_iter().reduce(|a, b| body.push(Op::Binary(Binary::Sub), &[a, b])));
+    let operands = Vec::from_iter((0..20).map(|_| graph.push_input(ty.clone())));
+    let call = Op::Call(Function::new("markstep_argmax", body, None).unwrap());
+    graph.outputs = vec![graph.push(call, &operands)];
+    let segments = crate::support::properties::cut(step_of(&graph), 8, 1).segments;
+    assert!(segments.iter().all(|segment| segment.graph.parameter_count() <= 8));
+    assert!(segments.iter().any(|segment| segment.graph.to_string().contains("markstep_argmax")));
+}

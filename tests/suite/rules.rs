@@ -47,6 +47,15 @@ fn each_rule_fires_and_holds() {
 }
 
 #[test]
+fn a_sum_becomes_a_dot_only_where_sums_are_slow() {
+    let fires = |target| {
+        let (_, report) = rewrite(&case("sum_as_dot").parse().unwrap(), RewriteLevel::Default, target);
+        report.fired.iter().any(|&(name, _)| name == "sum_as_dot")
+    };
+    assert_eq!([&Target::CPU, &Target::ACCELERATOR].map(fires), [true, false]);
+}
+
+#[test]
 fn a_planted_wrong_rule_is_caught() {
     /// False for `x = -0`.
     fn add_zero(terms: &mut Terms, term: &Term, _: &Type) -> Option<Class> {

@@ -11,8 +11,8 @@ use crate::types::{DType, Type};
 /// Wider concatenations compile slowly, and their parts often repeat.
 const MAX_OPERANDS: usize = 64;
 
-/// A concatenation that could not fit in a segment, beside the scalars, becomes a tree of smaller ones. Such a loop or
-/// branch takes and gives its arrays packed into a few vectors.
+/// A concatenation that could not fit in a segment, beside the scalars, becomes a tree of smaller ones. Any other such
+/// op takes and gives its arrays packed into a few vectors.
 pub fn narrow_wide_ops(graph: &Graph, limit: usize) -> Cow<'_, Graph> {
     let width = MAX_OPERANDS.min(limit - 1);
     let is_wide = |node: &Node| match node.op.is_tuple() {
@@ -31,8 +31,8 @@ pub fn narrow_wide_ops(graph: &Graph, limit: usize) -> Cow<'_, Graph> {
                 unpacked[&node.operands[0]][*number]
             }
             op if !is_wide(node) => new.push(op.clone(), &operands),
-            op if op.is_tuple() => unpacked.entry(id).or_insert(packed_call(new, op, &operands, width))[0],
-            op => concat(new, op, operands, width),
+            op @ Op::Concat(_) => concat(new, op, operands, width),
+            op => unpacked.entry(id).or_insert(packed_call(new, op, &operands, width))[0],
         }
     }))
 }
