@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{Scope, ScopedJoinHandle};
 
 use super::diagnostics::explain::{Outline, Recompile, Trigger};
-use super::plan::{Plan, Routine};
+use super::plan::{Plan, Runnable};
 use super::programs::Devices;
 use super::{Runtime, Shared};
 use crate::backend::cpu::{cores, tuning};
@@ -51,11 +51,11 @@ impl Shared {
         let key = step.graph.fingerprint();
         self.dump(key, "step.ir", || step.graph.to_string().into())?;
         self.dump(key, "step.dot", || graphviz(&cut, &trigger.to_string()).into())?;
-        let routines = match &mesh {
-            Some(devices) => on_large_stack(|| self.partitioned_routines(&mut cut, &step, devices))?,
-            None => self.routines_for(&cut),
+        let runnables = match &mesh {
+            Some(devices) => on_large_stack(|| self.partitioned_runnables(&mut cut, &step, devices))?,
+            None => self.runnables_for(&cut),
         };
-        let (routines, summaries): (Vec<_>, Vec<_>) = routines?.into_iter().unzip();
+        let (runnables, summaries): (Vec<_>, Vec<_>) = runnables?.into_iter().unzip();
         if summaries.iter().any(Option::is_some) {
             tuning::trim_heap();
         }
@@ -80,7 +80,7 @@ impl Shared {
         let plan = Plan {
             probation: padding.and_then(Result::ok),
             mesh,
-            ..Plan::new(&step.graph, cut, routines, outline)
+            ..Plan::new(&step.graph, cut, runnables, outline)
         };
         Ok((plan.into(), report))
     }
@@ -97,8 +97,8 @@ impl Shared {
         })
     }
 
-    /// Each segment's routine, with a summary if it is new. New programs compile in parallel.
-    fn routines_for(&self, cut: &Cut) -> Result<Vec<(Routine, Option<String>)>> {
+    /// Each segment's runnable, with a summary if it is new. New programs compile in parallel.
+    fn runnables_for(&self, cut: &Cut) -> Result<Vec<(Runnable, Option<String>)>> {
         let segments = &cut.segments;
         let mut largest_first: Vec<usize> = (0..segments.len()).collect();
         largest_first.sort_by_key(|&index| std::cmp::Reverse(segments[index].graph.len()));
@@ -106,7 +106,7 @@ impl Shared {
         let (next, span) = (AtomicUsize::new(0), tracing::Span::current());
         let work = || {
             while let Some(&index) = largest_first.get(next.fetch_add(1, Ordering::Relaxed)) {
-                results[index].get_or_init(|| span.in_scope(|| self.routine_for(&segments[index])));
+                results[index].get_or_init(|| span.in_scope(|| self.runnable_for(&segments[index])));
             }
         };
         let workers = cores::count().min(segments.len());
@@ -117,14 +117,14 @@ impl Shared {
             .collect()
     }
 
-    fn routine_for(&self, segment: &Segment) -> Result<(Routine, Option<String>)> {
+    fn runnable_for(&self, segment: &Segment) -> Result<(Runnable, Option<String>)> {
         if segment.is_collective() {
-            return Ok((Routine::Collective, None));
+            return Ok((Runnable::Collective, None));
         }
         let (compiled, summary) = self.program_for(segment, Devices::AnyOne)?;
         Ok(match &segment.loop_invariants {
-            Some(is_fixed) => (Routine::Loop(compiled, is_fixed.clone()), summary),
-            None => (Routine::Program(compiled), summary),
+            Some(is_fixed) => (Runnable::Loop(compiled, is_fixed.clone()), summary),
+            None => (Runnable::Program(compiled), summary),
         })
     }
 

@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 use super::buffer::{Sharded, Slots};
 use super::in_flight::Queued;
 use super::loops::Loop;
-use super::plan::{Compiled, Output, Packs, Plan, Routine};
+use super::plan::{Compiled, Output, Packs, Plan, Runnable};
 use super::{Buffer, Runtime};
 use crate::backend::{Argument, Launched};
 use crate::ir::{Collective, Op};
@@ -95,19 +95,19 @@ impl Execution {
         for run in &plan.runs[self.next..] {
             let invocations = plan.invocations(run);
             let segment = invocations[0].segment;
-            match &plan.routines[segment] {
-                Routine::Program(program) => {
+            match &plan.runnables[segment] {
+                Runnable::Program(program) => {
                     for invocation in invocations {
                         *donations += self.launch(program, invocation)?;
                     }
                 }
-                Routine::Loop(program, is_fixed) => {
+                Runnable::Loop(program, is_fixed) => {
                     let Execution { runtime: Runtime(shared), device, scalars, slots, .. } = self;
                     let workers = if run.are_independent { shared.target.loop_workers } else { 1 };
                     let body = Loop { shared, program, is_fixed, device: *device, scalars };
                     *donations += body.run(invocations, workers, slots)?;
                 }
-                Routine::Collective => {
+                Runnable::Collective => {
                     let graph = &plan.cut.segments[segment].graph;
                     let [input, output] = [graph.inputs()[0], graph.outputs[0]].map(|id| graph[id].clone());
                     let Op::Collective(collective) = output.op else {

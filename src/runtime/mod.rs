@@ -155,8 +155,8 @@ impl Runtime {
 
     #[cfg(feature = "internals")]
     pub(crate) fn loops(&self) -> usize {
-        let is_loop = |routine: &&plan::Routine| matches!(routine, plan::Routine::Loop(..));
-        self.0.caches.plans.lock().iter().flat_map(|(_, plan)| &plan.routines).filter(is_loop).count()
+        let is_loop = |runnable: &&plan::Runnable| matches!(runnable, plan::Runnable::Loop(..));
+        self.0.caches.plans.lock().iter().flat_map(|(_, plan)| &plan.runnables).filter(is_loop).count()
     }
 
     pub(crate) fn timing_hash<R>(&self, body: impl FnOnce() -> R) -> R {

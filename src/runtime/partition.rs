@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use super::Shared;
-use super::plan::{Compiled, Routine};
+use super::plan::{Compiled, Runnable};
 use super::programs::Devices;
 use crate::hlo::Partitioning;
 use crate::ir::Op;
@@ -40,13 +40,13 @@ impl Shared {
         Err(Error::Device(problem))
     }
 
-    /// A routine for each segment and each way in which its inputs are sharded. The invocations are renumbered to match.
-    pub(super) fn partitioned_routines(
+    /// A runnable for each segment and each way in which its inputs are sharded. The invocations are renumbered to match.
+    pub(super) fn partitioned_runnables(
         &self,
         cut: &mut Cut,
         step: &Step,
         devices: &Arc<[usize]>,
-    ) -> Result<Vec<(Routine, Option<String>)>> {
+    ) -> Result<Vec<(Runnable, Option<String>)>> {
         let mut slots = step.shardings.clone();
         slots.resize(cut.slots, None);
         let mut programs = IndexMap::<_, (Arc<Compiled>, Option<String>)>::new();
@@ -72,7 +72,7 @@ impl Shared {
             invocation.segment = number;
         }
         cut.segments = segments;
-        Ok(programs.into_values().map(|(program, summary)| (Routine::Program(program), summary)).collect())
+        Ok(programs.into_values().map(|(program, summary)| (Runnable::Program(program), summary)).collect())
     }
 }
 

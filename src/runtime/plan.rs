@@ -39,7 +39,7 @@ impl Compiled {
     }
 }
 
-pub enum Routine {
+pub enum Runnable {
     Program(Arc<Compiled>),
     /// With the inputs that its iterations share.
     Loop(Arc<Compiled>, Vec<bool>),
@@ -79,7 +79,7 @@ pub struct Plan {
     /// It keeps the segments only if one is a collective, for that and for [recomputations](super::Recomputation).
     pub(super) cut: Cut,
     /// For each segment.
-    pub(super) routines: Vec<Routine>,
+    pub(super) runnables: Vec<Runnable>,
     pub(super) runs: Vec<Run>,
     pub(super) ops: usize,
     pub(super) parameters: usize,
@@ -93,7 +93,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(super) fn new(step: &Graph, mut cut: Cut, routines: Vec<Routine>, outline: Outline) -> Plan {
+    pub(super) fn new(step: &Graph, mut cut: Cut, runnables: Vec<Runnable>, outline: Outline) -> Plan {
         let is_one_run = |a: &Invocation, b: &Invocation| {
             a.segment == b.segment && !cut.segments[a.segment].is_collective()
         };
@@ -107,7 +107,7 @@ impl Plan {
         }
         let (ops, parameters, packs) =
             (step.len() - step.inputs().len(), step.parameter_count(), Mutex::default());
-        Plan { cut, routines, runs, ops, parameters, packs, outline, probation: None, mesh: None }
+        Plan { cut, runnables, runs, ops, parameters, packs, outline, probation: None, mesh: None }
     }
 
     pub(super) fn invocations(&self, run: &Run) -> &[Invocation] {
