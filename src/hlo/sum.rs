@@ -87,16 +87,7 @@ pub fn dot(b: &mut Builder, dot: &Dot, x: &[Value], types: &[&Type], ty: &Type) 
     if terms > MAX_UNSPLIT && ty.dtype.widened() == DType::F32 {
         return in_blocks(b, dot, x, types, ty);
     }
-    // XLA transposes an operand whose several leading axes are summed, as in a weight's gradient, but reads a
-    // transposed matrix in place. So such operands are first viewed as matrices.
-    let summed = dot.contract[0].len();
-    if summed < 2 || !dot.batch[0].is_empty() || dot.contract != [Axes::all(summed); 2] {
-        return emit_dot(b, dot, x, ty);
-    }
-    let sizes = [0, 1].map(|side| [terms, types[side].elements() / terms]);
-    let matrices = [0, 1].map(|side| b.emit("reshape", &Type::new(ty.dtype, &sizes[side]), &[x[side]]));
-    let product = emit_dot(b, &Dot::over(0, 0), &matrices, &Type::new(ty.dtype, &[sizes[0][1], sizes[1][1]]));
-    b.emit("reshape", ty, &[product])
+    emit_dot(b, dot, x, ty)
 }
 
 /// A dot that sums nothing, as a multiplication that can fuse.

@@ -40,6 +40,8 @@ pub struct Target {
     pub has_slow_depthwise: bool,
     /// XLA sums over outer axes more slowly than it multiplies by a vector of ones.
     pub has_slow_outer_sums: bool,
+    /// XLA reads a matrix in place either way up, but copies the operands of a dot with more axes.
+    pub has_slow_tensor_dots: bool,
     /// The names of the [`kernel`]s that programs can call.
     pub kernels: &'static [&'static str],
     pub widest_unit: kernel::Unit,
@@ -62,6 +64,7 @@ impl Target {
         is_host: false,
         has_slow_depthwise: false,
         has_slow_outer_sums: false,
+        has_slow_tensor_dots: false,
         kernels: &[],
         widest_unit: kernel::Unit::Avx512,
         loop_workers: 0,
@@ -76,6 +79,7 @@ impl Target {
         is_host: true,
         has_slow_depthwise: true,
         has_slow_outer_sums: true,
+        has_slow_tensor_dots: true,
         ..Target::ACCELERATOR
     };
 

@@ -2,36 +2,37 @@
 
 mod call;
 mod encoded;
-mod view;
+mod strided;
 
 use std::cmp::Reverse;
 
 pub use call::is_claimed;
 use call::{Claim, MIN_ELEMENTS, kernel_op};
-use view::{Strides, View, dense_strides};
+use strided::{Strided, Strides, dense_strides};
 
 use crate::ir::{Binary, Conv, Dot, Graph, Id, Op, Operands, PerNode, Reduction, Window};
 use crate::target::Target;
 use crate::target::kernel::{self, Axis, Convolution, Fold, Grid, Product};
 use crate::types::{Axes, DType, Type};
 
-/// Reading through a view is not worth breaking a product into ones of fewer multiplications than this.
+/// Reading with strides is not worth breaking a product into ones of fewer multiplications than this.
 const MIN_VIEWED_PRODUCT: usize = 1 << 16;
 
 /// Whatever a kernel sees through stays in the graph, and XLA drops it if nothing else reads it.
 pub fn select_kernels(graph: &Graph, target: &Target) -> Graph {
     let graph = &encoded::widen_products(graph, target);
     let readers = graph.reader_counts();
-    let selector = Selector { graph, target, views: view::of_nodes(graph, &readers), readers };
+    let selector = Selector { graph, target, strided: strided::of_nodes(graph, &readers), readers };
     graph.map_nodes(|new, id, renamed| {
-        selector.claim(new, id, renamed).unwrap_or_else(|| new.push_renamed(&graph[id], renamed))
+        let claimed = selector.claim(new, id, renamed).or_else(|| selector.matrix_product(new, id, renamed));
+        claimed.unwrap_or_else(|| new.push_renamed(&graph[id], renamed))
     })
 }
 
 struct Selector<'a> {
     graph: &'a Graph,
     target: &'a Target,
-    views: PerNode<View>,
+    strided: PerNode<Strided>,
     readers: PerNode<u32>,
 }
 
@@ -69,6 +70,30 @@ impl Selector<'_> {
         Some(new.push(kernel_op(name, description, node.ty.clone()), &operands.map(|id| renamed[id])))
     }
 
+    /// A dot that is left to XLA, as one of two matrices, if each operand's summed axes are its first or its last.
+    fn matrix_product(&self, new: &mut Graph, id: Id, renamed: &PerNode<Id>) -> Option<Id> {
+        let node = &self.graph[id];
+        let Op::Dot(dot) = &node.op else { return None };
+        let has_more_axes = node.operands.iter().any(|&operand| self.ty(operand).rank() > 2);
+        if !self.target.has_slow_tensor_dots || !has_more_axes || !dot.batch[0].is_empty() {
+            return None;
+        }
+        let [Some((lhs_axis, lhs_shape)), Some((rhs_axis, rhs_shape))] = [0, 1].map(|side| {
+            let (summed, shape) = (dot.contract[side], &self.ty(node.operands[side]).shape);
+            let (free, count) =
+                (dot.free(side, shape.len()), |axes: Axes| axes.sizes(shape).iter().product());
+            let orders = [[summed, free], [free, summed]];
+            let axis = orders.iter().position(|[a, b]| a.then(*b) == Axes::all(shape.len()))?;
+            (!summed.is_empty()).then(|| (axis, orders[axis].map(count)))
+        }) else {
+            return None;
+        };
+        let matrices = [(0, lhs_shape), (1, rhs_shape)]
+            .map(|(side, shape)| new.push(Op::Reshape(shape[..].into()), &[renamed[node.operands[side]]]));
+        let product = new.push(Op::Dot(Dot::over(lhs_axis, rhs_axis)), &matrices);
+        Some(new.push(Op::Reshape(node.ty.shape.clone()), &[product]))
+    }
+
     fn ty(&self, id: Id) -> &Type {
         &self.graph[id].ty
     }
@@ -91,7 +116,7 @@ impl Selector<'_> {
     fn unmasked_select(&self, new: &mut Graph, id: Id, renamed: &PerNode<Id>) -> Option<Id> {
         let node = &self.graph[id];
         let is_product = |id: Id| self.contraction(id, dense_strides(&self.ty(id).shape)).is_some();
-        let side = (1..3).find(|&side| is_product(self.views[node.operands[side]].base))?;
+        let side = (1..3).find(|&side| is_product(self.strided[node.operands[side]].base))?;
         let mut operands: Operands = node.operands.iter().map(|&id| renamed[id]).collect();
         let zero = new.push(Op::Constant(0, node.ty.clone()), &[]);
         operands[side] = new.push(Op::Binary(Binary::Sub), &[operands[side], zero]);
@@ -132,9 +157,9 @@ impl Selector<'_> {
 
     /// `axes` gives the loops, from the strides of the operands.
     fn product(&self, operands: [Id; 2], axes: impl Fn([&[isize]; 2]) -> Vec<Axis>) -> Claim {
-        let [viewed, dense] =
-            [operands.map(|id| self.views[id].clone()), operands.map(|id| View::dense(self.graph, id))].map(
-                |[a, b]| {
+        let [in_place, dense] =
+            [operands.map(|id| self.strided[id].clone()), operands.map(|id| Strided::dense(self.graph, id))]
+                .map(|[a, b]| {
                     let (product, loops) = nest([a.offset, b.offset], axes([&a.strides, &b.strides]));
                     let volume = product.rows.size.saturating_mul(product.columns.size * product.depth.size);
                     let bases = [a.base, b.base];
@@ -142,9 +167,8 @@ impl Selector<'_> {
                         encoded::linear(self.graph, self.target, product, bases).filter(|_| loops.is_empty());
                     let words = [bytemuck::cast_slice(&[product]), bytemuck::cast_slice(&loops)].concat();
                     (volume.min(MIN_VIEWED_PRODUCT), linear.unwrap_or((kernel::PRODUCT, words, bases)))
-                },
-            );
-        if viewed.0 >= dense.0 { viewed.1 } else { dense.1 }
+                });
+        if in_place.0 >= dense.0 { in_place.1 } else { dense.1 }
     }
 
     fn convolution(&self, conv: &Conv, operands: [Id; 2], ty: &Type, result: &[isize]) -> Claim {
@@ -168,10 +192,10 @@ impl Selector<'_> {
                 axes
             });
         }
-        let [mut x, w] = operands.map(|id| self.views[id].clone());
+        let [mut x, w] = operands.map(|id| self.strided[id].clone());
         // Each element is gathered once for each tap, which is slow unless channels or batch entries lie together.
         if ![0, spatial + 1].iter().any(|&axis| x.strides[axis] == 1 && image[axis] > 1) {
-            x = View::dense(self.graph, operands[0]);
+            x = Strided::dense(self.graph, operands[0]);
         }
         let each = |missing, get: fn(&Window) -> isize| {
             std::array::from_fn(|axis| conv.windows.get(axis).map_or(missing, get))

@@ -8,7 +8,7 @@ pub type Strides = SmallVec<[isize; 6]>;
 
 /// Element `index` is at `offset + index · strides` of the dense value `base`.
 #[derive(Clone)]
-pub struct View {
+pub struct Strided {
     pub base: Id,
     pub offset: isize,
     pub strides: Strides,
@@ -18,18 +18,18 @@ pub fn dense_strides(shape: &[usize]) -> Strides {
     (1..=shape.len()).map(|next| shape[next..].iter().product::<usize>() as isize).collect()
 }
 
-impl View {
-    pub fn dense(graph: &Graph, id: Id) -> View {
-        View { base: id, offset: 0, strides: dense_strides(&graph[id].ty.shape) }
+impl Strided {
+    pub fn dense(graph: &Graph, id: Id) -> Strided {
+        Strided { base: id, offset: 0, strides: dense_strides(&graph[id].ty.shape) }
     }
 }
 
-/// A view for each node. `readers` counts each one's uses.
-pub fn of_nodes(graph: &Graph, readers: &PerNode<u32>) -> PerNode<View> {
-    let mut views = PerNode::<View>::with_capacity(graph.len());
+/// Where each node lies. `readers` counts each one's uses.
+pub fn of_nodes(graph: &Graph, readers: &PerNode<u32>) -> PerNode<Strided> {
+    let mut strided = PerNode::<Strided>::with_capacity(graph.len());
     for (id, node) in graph.iter() {
         let rearranged = node.operands.first().filter(|_| node.ty.elements() > 0).and_then(|&operand| {
-            let (x, shape) = (&views[operand], &graph[operand].ty.shape);
+            let (x, shape) = (&strided[operand], &graph[operand].ty.shape);
             let (mut offset, mut strides) = (x.offset, x.strides.clone());
             let is_product = matches!(graph[operand].op, Op::Dot(_) | Op::Conv(_));
             match node.op {
@@ -47,11 +47,11 @@ pub fn of_nodes(graph: &Graph, readers: &PerNode<u32>) -> PerNode<View> {
                 }
                 _ => return None,
             }
-            Some(View { base: x.base, offset, strides })
+            Some(Strided { base: x.base, offset, strides })
         });
-        views.push(rearranged.unwrap_or_else(|| View::dense(graph, id)));
+        strided.push(rearranged.unwrap_or_else(|| Strided::dense(graph, id)));
     }
-    views
+    strided
 }
 
 /// `None` if an axis of `new` would span elements that are not evenly spaced.
