@@ -5,10 +5,7 @@
 //! mean, and `peak_mb` the most that the process held. If its sizes keep changing, the steps that are timed are 100 to 200.
 //! `late_compiles` counts from the third step, or for those from the hundredth.
 //!
-//! `NAME --losses N` prints only the first N losses.
-//!
-//! `NAME --jit` does the same for the step under `jit_mut`. With any other arguments, or none,
-//! criterion times the same steps under the names `step/NAME`.
+//! `NAME --help` lists the options. Without a workload's name, criterion times the same steps under the names `step/NAME`.
 
 #[path = "models/workloads.rs"]
 mod workloads;
@@ -16,11 +13,11 @@ mod workloads;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use clap::Parser;
 use criterion::Criterion;
 use markstep::{Config, Runtime, Tensor, mark_step};
 use workloads::Workload;
 
-const BUDGET_S: f64 = 5.0;
 const CHANGING_STEPS: usize = 100;
 
 fn wait_for(tensor: &Tensor) -> markstep::Result<()> {
@@ -31,7 +28,48 @@ fn wait_for(tensor: &Tensor) -> markstep::Result<()> {
     }
 }
 
-fn measure(name: &str, mut workload: Workload, runtime: &Runtime) -> Result<serde_json::Value> {
+#[derive(Parser)]
+struct Options {
+    workload: String,
+    /// Only print this many losses.
+    #[arg(long)]
+    losses: Option<usize>,
+    /// Take the step under `jit_mut`.
+    #[arg(long)]
+    jit: bool,
+    /// How long to time for.
+    #[arg(long, default_value_t = 5.0)]
+    seconds: f64,
+    /// Print `ready` after the first steps, then time once for each line of input.
+    #[arg(long)]
+    on_cue: bool,
+    /// Cargo passes it.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+/// The seconds that each step took, in increasing order.
+fn time_steps(workload: &mut Workload, budget_s: f64, is_changing: bool) -> Result<Vec<f64>> {
+    // A step waits for the end of the one before, so the first to be timed must follow another.
+    workload.step()?;
+    let [fewest, most] = if is_changing { [CHANGING_STEPS; 2] } else { [5, 2_000] };
+    let mut samples = Vec::new();
+    while samples.len() < fewest || (samples.iter().sum::<f64>() < budget_s && samples.len() < most) {
+        let start = Instant::now();
+        workload.step()?;
+        samples.push(start.elapsed().as_secs_f64());
+    }
+    samples.sort_by(f64::total_cmp);
+    Ok(samples)
+}
+
+fn peak_mb() -> Result<u64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let mut words = status.split_whitespace().skip_while(|&word| word != "VmHWM:");
+    Ok(words.nth(1).context("no VmHWM")?.parse::<u64>()? / 1024)
+}
+
+fn measure(options: &Options, mut workload: Workload, runtime: &Runtime) -> Result<()> {
     // The inputs are on the device before the clock starts.
     mark_step()?;
     let before = runtime.metrics();
@@ -39,40 +77,37 @@ fn measure(name: &str, mut workload: Workload, runtime: &Runtime) -> Result<serd
     let losses = [workload.step()?, workload.step()?, workload.step()?];
     // The last update has ended only when its results can be read.
     workload.model().named_tensors().iter().try_for_each(|(_, tensor)| wait_for(tensor))?;
-    let (cold_s, mut samples) = (start.elapsed().as_secs_f64(), Vec::new());
-    let is_changing = workloads::CHANGING.contains(&name);
+    let cold_s = start.elapsed().as_secs_f64();
+    let is_changing = workloads::CHANGING.contains(&options.workload.as_str());
     if is_changing {
         (4..CHANGING_STEPS).try_for_each(|_| workload.step().map(drop))?;
     }
     let warm = runtime.metrics();
-    // A step waits for the end of the one before, so the first to be timed must follow another.
-    workload.step()?;
-    let mut timed = || {
-        let start = Instant::now();
-        workload.step().map(|_| start.elapsed().as_secs_f64())
+    let mut report = || {
+        let samples = time_steps(&mut workload, options.seconds, is_changing)?;
+        let after = runtime.metrics();
+        let figures = serde_json::json!({
+            "peer": "markstep",
+            "workload": options.workload,
+            "cold_s": cold_s,
+            "step_ms": samples[samples.len() / 2] * 1e3,
+            "mean_ms": samples.iter().sum::<f64>() / samples.len() as f64 * 1e3,
+            "losses": losses,
+            "peak_mb": peak_mb()?,
+            "segments": after.last_step_segments,
+            "compiles": after.compiles - before.compiles,
+            "late_compiles": after.compiles - warm.compiles,
+            "rewrite_s": (after.rewrite_time - before.rewrite_time).as_secs_f64(),
+            "compile_s": (after.compile_time - before.compile_time).as_secs_f64(),
+        });
+        println!("{figures}");
+        Ok(())
     };
-    let [fewest, most] = if is_changing { [CHANGING_STEPS; 2] } else { [5, 2_000] };
-    while samples.len() < fewest || (samples.iter().sum::<f64>() < BUDGET_S && samples.len() < most) {
-        samples.push(timed()?);
+    if !options.on_cue {
+        return report();
     }
-    samples.sort_by(f64::total_cmp);
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let peak_kb: u64 =
-        status.split_whitespace().skip_while(|&word| word != "VmHWM:").nth(1).context("no VmHWM")?.parse()?;
-    let after = runtime.metrics();
-    Ok(serde_json::json!({
-        "peer": "markstep",
-        "workload": name,
-        "cold_s": cold_s,
-        "step_ms": samples[samples.len() / 2] * 1e3,
-        "mean_ms": samples.iter().sum::<f64>() / samples.len() as f64 * 1e3,
-        "losses": losses,
-        "peak_mb": peak_kb / 1024,
-        "compiles": after.compiles - before.compiles,
-        "late_compiles": after.compiles - warm.compiles,
-        "rewrite_s": (after.rewrite_time - before.rewrite_time).as_secs_f64(),
-        "compile_s": (after.compile_time - before.compile_time).as_secs_f64(),
-    }))
+    println!("ready");
+    std::io::stdin().lines().try_for_each(|_| report())
 }
 
 fn main() -> Result<()> {
@@ -80,16 +115,15 @@ fn main() -> Result<()> {
     config.cache_dir = None;
     let runtime = Runtime::new(config)?;
     runtime.make_default();
-    let first = std::env::args().nth(1).unwrap_or_default();
-    if let Some(mut workload) = workloads::named(&first, &|_| {}) {
-        if let Some(count) = std::env::args().skip_while(|argument| argument != "--losses").nth(1) {
-            let losses = (0..count.parse()?).map(|_: usize| workload.step());
+    let name = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
+    if let Some(mut workload) = workloads::named(&name, &|_| {}) {
+        let options = Options::parse();
+        if let Some(count) = options.losses {
+            let losses = (0..count).map(|_| workload.step());
             println!("{:?}", losses.collect::<markstep::Result<Vec<f32>>>()?);
             return Ok(());
         }
-        let is_jitted = std::env::args().any(|argument| argument == "--jit");
-        println!("{}", measure(&first, if is_jitted { workload.jitted() } else { workload }, &runtime)?);
-        return Ok(());
+        return measure(&options, if options.jit { workload.jitted() } else { workload }, &runtime);
     }
     let mut criterion = Criterion::default().sample_size(10).configure_from_args();
     for name in workloads::NAMES {

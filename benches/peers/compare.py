@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any, TextIO
 
-from measure import CHANGING
+from measure import BUDGET_S, CHANGING, PLATFORM
 
 HERE = Path(__file__).resolve().parent
 WORKLOADS = "tiny mlp gpt resnet50 ensemble rollout lstm lstm_var gru moe dpsgd maml unet gnn rec".split()
@@ -54,6 +54,38 @@ def run_all(commands: dict[str, list[str]], workloads: Sequence[str], runs: int,
             line = output_of([*commands[system], workload])[-1]
             print(line, file=raw, flush=True)
             results[workload][system].append(json.loads(line))
+    return results
+
+
+def run_together(commands: dict[str, list[str]], workloads: Sequence[str], runs: int, raw: TextIO) -> Results:
+    """All start up at once, which spares a rented machine most of their compiling. Then they take turns."""
+    pipe, results = subprocess.PIPE, {workload: defaultdict[str, list[dict[str, Any]]](list) for workload in workloads}
+    sharing = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if PLATFORM == "cuda":
+        sharing["MARKSTEP_PREALLOCATE"] = "0"
+    processes = {
+        (workload, system): subprocess.Popen(
+            [*commands[system], workload, "--on-cue"], stdin=pipe, stdout=pipe, text=True, env=sharing
+        )
+        for workload, system in product(workloads, commands)
+        if (workload, system) not in NOT_WRITTEN
+    }
+
+    def answer(workload: str, system: str, cue: str) -> str:
+        process = processes[workload, system]
+        assert process.stdin and process.stdout
+        print(cue, end="", file=process.stdin, flush=True)
+        return process.stdout.readline() or sys.exit(f"{system} gave no result for {workload}")
+
+    for workload, system in processes:
+        answer(workload, system, "")
+    for workload, _, system in product(workloads, range(runs), commands):
+        if (workload, system) in processes:
+            line = answer(workload, system, "\n")
+            print(line, end="", file=raw, flush=True)
+            results[workload][system].append(json.loads(line))
+    for process in processes.values():
+        process.communicate()
     return results
 
 
@@ -101,7 +133,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--raw", type=Path, default=os.devnull, metavar="FILE", help="write each run's JSON here")
     for option in ["--torch-python", "--jax-python"]:
         parser.add_argument(option, default=sys.executable, metavar="PATH", help="(default: this interpreter)")
-    parser.add_argument("--seconds", type=float, metavar="S", help="time the peers for this long, not markstep's 5 s")
+    parser.add_argument("--seconds", type=float, default=BUDGET_S, metavar="S", help="time each run for this long")
+    parser.add_argument("--together", action="store_true", help="start all at once, and print only the steps' times")
     options = parser.parse_args()
     # Given a name that it does not know, the benchmark would start criterion.
     if unknown := [name for name in options.workloads if name not in names]:
@@ -113,20 +146,24 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    budget = [] if options.seconds is None else [f"--seconds={options.seconds}"]
     commands = {
         "markstep": [str(options.binary.absolute()) if options.binary else build_benchmark()],
-        "torch-eager": [options.torch_python, "-B", str(HERE / "torch_eager.py"), *budget],
-        "jax-expert": [options.jax_python, "-B", str(HERE / "jax_expert.py"), *budget],
+        "torch-eager": [options.torch_python, "-B", str(HERE / "torch_eager.py")],
+        "jax-expert": [options.jax_python, "-B", str(HERE / "jax_expert.py")],
     }
     if options.compile:
-        commands["torch-compile"] = [options.torch_python, "-B", str(HERE / "torch_compile.py"), *budget]
+        commands["torch-compile"] = [options.torch_python, "-B", str(HERE / "torch_compile.py")]
     try:
         raw = options.raw.open("w")
     except OSError as error:
         sys.exit(f"cannot write {options.raw}: {error.strerror}")
     with raw:
-        results = run_all(commands, options.workloads or WORKLOADS, options.runs, raw)
+        run = run_together if options.together else run_all
+        timed = {system: [*command, f"--seconds={options.seconds}"] for system, command in commands.items()}
+        results = run(timed, options.workloads or WORKLOADS, options.runs, raw)
+    if options.together:
+        print(step_table(results, list(commands)))
+        return
     start = field_table("The start, in seconds:", results, "cold_s", list(commands))
     memory = field_table("Peak memory, in megabytes:", results, "peak_mb", list(commands))
     print(step_table(results, list(commands)), start, memory, sep="\n\n")

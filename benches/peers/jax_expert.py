@@ -6,7 +6,8 @@ import jax_workloads
 import measure
 
 if __name__ == "__main__":
-    # As for the other columns: on the CPU, and with no disk cache to shorten the start.
-    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_platforms", measure.PLATFORM)
+    jax.config.update("jax_default_matmul_precision", "highest" if measure.KEEPS_F32 else "high")
+    # As for the other columns, no disk cache shortens the start.
     jax.config.update("jax_enable_compilation_cache", False)
     measure.main("jax-expert", jax_workloads.WORKLOADS | jax_research.WORKLOADS)

@@ -32,7 +32,8 @@ def main() -> None:
         for part in "qkvo":
             add_adapter(getattr(block.self_attn, f"{part}_proj"))
     tokens = torch.randint(model.config.vocab_size, (BATCH, LENGTH + 1)).numpy()
-    figures = measure.measure(Trainer(model, iter([(tokens,)]), loss, 1e-3), measure.BUDGET_S)
+    trainer = Trainer(model, iter([(tokens,)]), loss, 1e-3)
+    figures = measure.start_up(trainer, False) | measure.time_steps(trainer, measure.BUDGET_S, False)
     print(json.dumps({"peer": "torch-eager", "workload": "lora", **figures}))
 
 

@@ -40,7 +40,7 @@ def gru() -> Trainer:
 
 
 def every_expert(experts: nn.ModuleList, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    gates, mixed = torch.zeros(len(x), len(experts)).scatter_add(1, chosen, weights), torch.zeros_like(x)
+    gates, mixed = x.new_zeros(len(x), len(experts)).scatter_add(1, chosen, weights), torch.zeros_like(x)
     for expert, gate in zip(experts, gates.split(1, 1), strict=True):
         mixed += through(expert, x) * gate
     return mixed

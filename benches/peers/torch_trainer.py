@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import cycle, pairwise
 
 import hashed
+import measure
 import torch
 from batches import Batches
 from torch import Tensor, nn
@@ -11,11 +12,15 @@ from torch import Tensor, nn
 # From the model and a batch's tensors to the loss.
 Loss = Callable[..., Tensor]
 
+if measure.PLATFORM == "cuda":
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = not measure.KEEPS_F32
+    torch.backends.cudnn.benchmark = True
+
 
 def initial(model: nn.Module, name_in_rust: Callable[[str], str] = str) -> nn.Module:
     for name, parameter in model.named_parameters():
         parameter.detach().copy_(torch.from_numpy(hashed.initial(name_in_rust(name), parameter.shape)))
-    return model
+    return model.to(measure.PLATFORM)
 
 
 class Trainer:
@@ -23,7 +28,7 @@ class Trainer:
 
     def __init__(self, model: nn.Module, batches: Batches, loss: Loss, rate: float) -> None:
         self.model, self.loss = model, loss
-        self.batches = cycle([[torch.from_numpy(array) for array in batch] for batch in batches])
+        self.batches = cycle([[torch.from_numpy(array).to(measure.PLATFORM) for array in batch] for batch in batches])
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=rate, weight_decay=0.01, fused=True)
 
     def differentiate(self, batch: Sequence[Tensor]) -> Tensor:
@@ -39,7 +44,7 @@ class Trainer:
         return float(loss.item())
 
     def wait(self) -> None:
-        """On the CPU, each op has ended when it returns."""
+        torch.get_device_module(measure.PLATFORM).synchronize()
 
 
 def mlp(*widths: int) -> nn.ModuleList:

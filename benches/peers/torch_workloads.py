@@ -29,7 +29,7 @@ def ensemble() -> Trainer:
 
 def rollout() -> Trainer:
     def loss(policy: nn.Linear, features: Tensor, returns: Tensor) -> Tensor:
-        action, total = torch.full([12], 1 / 12), torch.zeros([])
+        action, total = returns.new_full([12], 1 / 12), returns.new_zeros([])
         for seen, earned in zip(features, returns, strict=True):
             weights = policy(torch.cat([seen, action])).tanh()
             weights = weights / weights.abs().sum()
