@@ -68,11 +68,13 @@ pub fn encode(
     let mut overrides = BTreeMap::new();
     let off = || Override { bool_field: Some(false), ..Override::default() };
     let number = |value| Override { int_field: Some(value), ..Override::default() };
+    if ["cpu", "cuda", "rocm"].contains(&platform) {
+        // Otherwise one reader of a half-precision value may see it rounded, and another not.
+        overrides.insert("xla_allow_excess_precision".into(), off());
+    }
     if platform == "cpu" {
         // With fast min and max, XLA's default, a maximum skips NaN.
         overrides.insert("xla_cpu_enable_fast_min_max".into(), off());
-        // Otherwise one reader of a half-precision value may see it rounded, and another not.
-        overrides.insert("xla_allow_excess_precision".into(), off());
         // The algebraic simplifier takes floats for real numbers, and no option restrains it. The guards in the HLO stop
         // only the identities that are known.
         let passes = Override { string_field: Some("algsimp".into()), ..Override::default() };
