@@ -1,11 +1,15 @@
 //! Sorting.
 
+use super::operand::Value;
 use super::{Int, Tensor, lit};
-use crate::ir::Op;
+use crate::ir::{Op, Reduction};
 use crate::trace;
+use crate::types::{Axes, DType, Type};
 
 /// With smaller blocks than this, `topk` would save too little sorting to pay for its other ops.
 const MIN_BLOCK: usize = 8;
+/// Up to this many are found sooner one at a time than by any sort.
+const MAX_PICKS: usize = 4;
 
 /// The direction of a sort.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +62,9 @@ impl Tensor {
         let (_site, last) = (trace::attribute_to_caller(), self.rank() - 1);
         let first = |rows: &Tensor| rows.argsort(last, order).sliced(last, 0, k, 1);
         let len = self.shape()[last];
+        if (1..=MAX_PICKS).contains(&k) && k < len && self.numel() > 0 {
+            return self.picked_positions(k, order);
+        }
         let block = len.checked_div(k).unwrap_or(0).isqrt();
         if block < MIN_BLOCK || self.numel() == 0 {
             return first(self);
@@ -84,5 +91,26 @@ impl Tensor {
         let after = Tensor::iota(1, &[rows, len - whole]) + lit(whole as f64);
         let candidates = Tensor::cat([inside.reshaped(&[rows, k * block]), after], 1);
         candidates.gathered(1, 1, &first(&self.gathered(1, 1, &candidates)))
+    }
+
+    /// The same, by `k` passes that each take the first of what is left.
+    #[track_caller]
+    fn picked_positions(&self, k: usize, order: Order) -> Tensor {
+        let (last, shape) = (self.rank() - 1, self.shape());
+        let kind = if order == Order::Descending { Reduction::Max } else { Reduction::Min };
+        let (along, places, is_nan) = (Axes::from([last]), Tensor::iota(last, shape), self.isnan());
+        let worst = || Value::Constant(kind.identity(self.dtype()), self.dtype());
+        let first_of =
+            |flags: &Tensor| flags.if_else(&places, lit(shape[last] as f64)).reduced(Reduction::Min, along);
+        let mut is_left = Tensor::constant(1.0, Type::new(DType::Bool, shape));
+        let pick = |_| {
+            let best = (&is_left & !&is_nan).if_else(self, worst()).reduced(kind, along).spread(along, shape);
+            let [number, nan] = [&self.eq(best), &is_nan].map(|flags| first_of(&(flags & &is_left)));
+            let [sooner, later] = if order == Order::Descending { [nan, number] } else { [number, nan] };
+            let position = sooner.lt(lit(shape[last] as f64)).if_else(&sooner, later);
+            is_left &= places.ne(position.spread(along, shape));
+            position.unsqueeze(last)
+        };
+        Tensor::cat(Vec::from_iter((0..k).map(pick)), last)
     }
 }

@@ -505,7 +505,7 @@ fn tied(len: usize, seed: usize) -> Vec<f32> {
 }
 
 #[test]
-fn topk_of_a_long_row_is_the_start_of_its_sort() {
+fn topk_is_the_start_of_its_sort() {
     use markstep::Order::{Ascending, Descending};
     let check = |x: Tensor, k: usize| {
         for order in [Ascending, Descending] {
@@ -517,9 +517,9 @@ fn topk_of_a_long_row_is_the_start_of_its_sort() {
         }
     };
     let rows = |len: usize| Tensor::stack((0..6).map(|seed| Tensor::new(tied(len, seed))), 0);
-    on_both(|| check(rows(1_003), 5));
+    on_both(|| [(1_003, 5), (9, 4)].into_iter().for_each(|(len, k)| check(rows(len), k)));
     on_interpreter(|| {
-        for (len, k) in [(64, 1), (70, 1), (200, 3), (2_000, 30), (500, 0)] {
+        for (len, k) in [(2, 1), (5, 4), (200, 3), (320, 5), (333, 5), (2_000, 30), (500, 0)] {
             check(rows(len), k);
             check(rows(len).reshape([2, 3, len]).t(), k);
             check(rows(len).gt(2), k);
@@ -527,7 +527,7 @@ fn topk_of_a_long_row_is_the_start_of_its_sort() {
         }
         let mut late = vec![f32::NAN; 400];
         late[250] = f32::INFINITY;
-        check(Tensor::from_slice(&late, [1, 400]), 2);
+        [2, 5].into_iter().for_each(|k| check(Tensor::from_slice(&late, [1, 400]), k));
     });
 }
 
