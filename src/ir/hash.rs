@@ -3,6 +3,7 @@
 
 use std::hash::{Hash, Hasher};
 
+use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_128;
 
 /// Valid within one process only: it depends on how this build lays out ops.
@@ -10,7 +11,8 @@ use xxhash_rust::xxh3::xxh3_128;
 pub struct Fingerprint(pub u128);
 
 /// Collects small writes to hash them at once, which is several times faster than streaming.
-struct Bytes(Vec<u8>);
+#[derive(Default)]
+struct Bytes(SmallVec<[u8; 256]>);
 
 impl Hasher for Bytes {
     #[inline]
@@ -25,7 +27,7 @@ impl Hasher for Bytes {
 
 impl Fingerprint {
     pub fn of(value: &impl Hash) -> Fingerprint {
-        let mut bytes = Bytes(Vec::new());
+        let mut bytes = Bytes::default();
         value.hash(&mut bytes);
         Fingerprint(xxh3_128(&bytes.0))
     }

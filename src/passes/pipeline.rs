@@ -66,6 +66,8 @@ pub struct Pipeline<'a> {
     loops: Notes,
     /// Without one, nothing is padded.
     pub history: Option<&'a History>,
+    /// Whether a step may get new programs just to be padded less.
+    pub may_tighten: bool,
     /// If the sizes of the last step's form keep changing, whether it was padded, or why not.
     pub padding: Option<Result<Probation, String>>,
 }
@@ -89,6 +91,7 @@ impl Pipeline<'_> {
             cut_time: Duration::ZERO,
             loops: Notes::new(),
             history: None,
+            may_tighten: false,
             padding: None,
         }
     }
@@ -131,7 +134,7 @@ impl Pipeline<'_> {
     }
 
     fn pad(&mut self, graph: &Graph) -> Option<Padded> {
-        let (padded, padding) = match pad(graph, self.history?, self.target)? {
+        let (padded, padding) = match pad(graph, self.history?, self.target, self.may_tighten)? {
             Ok((padded, probation)) => (Some(padded), Ok(probation)),
             Err(reason) => (None, Err(reason)),
         };

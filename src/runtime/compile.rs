@@ -10,6 +10,7 @@ use super::programs::Devices;
 use super::{Runtime, Shared};
 use crate::backend::cpu::{cores, tuning};
 use crate::ir::Fingerprint;
+use crate::passes::pad::Revision;
 use crate::passes::picture::graphviz;
 use crate::passes::pipeline::Step;
 use crate::passes::segment::{Cut, Segment};
@@ -17,17 +18,29 @@ use crate::types::{Error, Result, Site};
 
 /// How many reports of new steps a runtime keeps.
 const KEPT_REPORTS: usize = 64;
+/// The plans of about one iteration of a training loop.
+const RECENT_PLANS: usize = 8;
+
+/// Why a step is planned.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    New,
+    /// It is new, but a test expects it to compile nothing.
+    ExpectedWarm,
+    /// Its plan is a padded one.
+    Revised(Revision),
+}
 
 impl Runtime {
-    /// Keeps the plan under `key`, and says why it was needed. A step that `has_settled` replaces its padded plan.
+    /// Keeps the plan under `key`, and says why it was needed.
     pub(crate) fn compile(
         &self,
         key: Fingerprint,
         step: Step,
         trigger: Trigger,
-        has_settled: bool,
+        occasion: Occasion,
     ) -> Result<(Arc<Plan>, Recompile)> {
-        let (plan, report) = self.0.build_plan(step, trigger, has_settled)?;
+        let (plan, report) = self.0.build_plan(step, trigger, occasion)?;
         self.0.caches.plans.lock().put(key, plan.clone());
         Ok((plan, report))
     }
@@ -38,13 +51,14 @@ impl Shared {
         &self,
         mut step: Step,
         trigger: Trigger,
-        has_settled: bool,
+        occasion: Occasion,
     ) -> Result<(Arc<Plan>, Recompile)> {
         let mesh = self.mesh_of(&step)?;
         let target = if mesh.is_some() { self.target.on_a_mesh() } else { self.target };
         let (mut cut, loops, padding) = self.run_passes(&target, self.config.rewrite, |passes| {
-            passes.history =
-                (self.config.padding && !has_settled && mesh.is_none()).then_some(&self.caches.sizes);
+            let may_pad = self.config.padding && occasion != Occasion::Revised(Revision::Settled);
+            passes.history = (may_pad && mesh.is_none()).then_some(&self.caches.sizes);
+            passes.may_tighten = occasion != Occasion::ExpectedWarm;
             (passes.on_step(&mut step), passes.loops(), passes.padding.take())
         });
         self.check_sizes(&step)?;
@@ -60,10 +74,14 @@ impl Shared {
             tuning::trim_heap();
         }
         let outline = Outline::of(&step);
-        let (difference, location) = if has_settled {
-            ("its sizes have settled".into(), None)
-        } else {
-            self.difference(&step, &outline)
+        let (difference, location) = match occasion {
+            Occasion::Revised(Revision::Settled) => ("its sizes have settled".into(), None),
+            Occasion::Revised(Revision::Tightened) => ("it may need less padding".into(), None),
+            // A padded step that compiles nothing can come at every iteration, and must be quick.
+            _ if padding.is_some() && summaries.iter().all(Option::is_none) => {
+                self.difference(&step, &outline, RECENT_PLANS)
+            }
+            _ => self.difference(&step, &outline, usize::MAX),
         };
         let report = Recompile {
             trigger: trigger.to_string(),
@@ -128,9 +146,10 @@ impl Shared {
         })
     }
 
-    fn difference(&self, step: &Step, outline: &Outline) -> (String, Option<Site>) {
-        let cached: Vec<Arc<Plan>> = self.caches.plans.lock().iter().rev().map(|it| it.1.clone()).collect();
-        outline.difference(step, cached.iter().map(|plan| &plan.outline))
+    /// From the most similar of the `latest` plans to be used.
+    fn difference(&self, step: &Step, outline: &Outline, latest: usize) -> (String, Option<Site>) {
+        let cached = Vec::from_iter(self.caches.plans.lock().iter().take(latest).map(|it| it.1.clone()));
+        outline.difference(step, cached.iter().rev().map(|plan| &plan.outline))
     }
 
     fn keep(&self, report: &Recompile) {

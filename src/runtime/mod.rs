@@ -35,6 +35,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub use buffer::Buffer;
 use buffer::{Gauge, Sharded};
 use cache::Caches;
+pub use compile::Occasion;
 pub use config::{BackendKind, Config, Platform};
 pub use diagnostics::explain::{Recompile, Trigger};
 pub use diagnostics::metrics::Metrics;

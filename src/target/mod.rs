@@ -27,6 +27,8 @@ pub struct Target {
     pub parameter_limit: usize,
     /// The most that a device could hold, where that is known.
     pub memory_bytes: Option<usize>,
+    /// About how many times faster it computes than the estimates of `ir::cost` say.
+    pub speed: u64,
     pub launch_ns: u64,
     /// How much could be copied in the time of a launch.
     pub launch_bytes: usize,
@@ -42,6 +44,8 @@ pub struct Target {
     pub has_slow_outer_sums: bool,
     /// XLA reads a matrix in place either way up, but copies the operands of a dot with more axes.
     pub has_slow_tensor_dots: bool,
+    /// A loop's test does not wait for another processor.
+    pub has_cheap_loops: bool,
     /// The names of the [`kernel`]s that programs can call.
     pub kernels: &'static [&'static str],
     pub widest_unit: kernel::Unit,
@@ -57,6 +61,7 @@ impl Target {
     pub const ACCELERATOR: Target = Target {
         parameter_limit: DEFAULT_PARAMETER_LIMIT,
         memory_bytes: None,
+        speed: 100,
         launch_ns: 10_000,
         launch_bytes: 100_000,
         max_row_bytes: 1 << 20,
@@ -65,6 +70,7 @@ impl Target {
         has_slow_depthwise: false,
         has_slow_outer_sums: false,
         has_slow_tensor_dots: false,
+        has_cheap_loops: false,
         kernels: &[],
         widest_unit: kernel::Unit::Avx512,
         loop_workers: 0,
@@ -74,12 +80,14 @@ impl Target {
 
     /// XLA's CPU backend on its own.
     pub const CPU: Target = Target {
+        speed: 1,
         // glibc keeps no block of 64 MiB.
         max_scratch_bytes: 48 << 20,
         is_host: true,
         has_slow_depthwise: true,
         has_slow_outer_sums: true,
         has_slow_tensor_dots: true,
+        has_cheap_loops: true,
         ..Target::ACCELERATOR
     };
 

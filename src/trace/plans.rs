@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::context;
 use crate::ir::Fingerprint;
 use crate::passes::pipeline::Step;
-use crate::runtime::{Plan, Runtime, Trigger};
+use crate::runtime::{Occasion, Plan, Runtime, Trigger};
 use crate::types::Result;
 
 /// `step` is called only on a miss.
@@ -18,14 +18,14 @@ pub fn plan_for(
     let cached = runtime.cached_plan(key);
     // The step is warm, so a test that insists on that must not see it compile.
     let is_watched = || context::with(|context| context.recompiles.is_some());
-    let has_settled = cached
-        .as_ref()
-        .and_then(|it| it.probation.as_ref())
-        .is_some_and(|it| it.has_settled() && !is_watched());
-    if let Some(plan) = cached.filter(|_| !has_settled) {
-        return Ok(plan);
-    }
-    let (plan, report) = runtime.compile(key, step(), trigger, has_settled)?;
+    let revision = cached.as_ref().and_then(|it| it.probation.as_ref()?.review()).filter(|_| !is_watched());
+    let occasion = match (cached, revision) {
+        (_, Some(revision)) => Occasion::Revised(revision),
+        (Some(plan), None) => return Ok(plan),
+        (None, None) if is_watched() => Occasion::ExpectedWarm,
+        (None, None) => Occasion::New,
+    };
+    let (plan, report) = runtime.compile(key, step(), trigger, occasion)?;
     if plan.probation.is_none() || !report.programs.is_empty() {
         context::with(|context| context.recompiles.as_mut().map(|met| met.push(report)));
     }

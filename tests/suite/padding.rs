@@ -206,6 +206,25 @@ fn sizes_that_are_all_rare_never_settle_and_the_switch_turns_padding_off() {
 }
 
 #[test]
+fn a_dear_step_is_padded_less_once_its_sizes_are_known() {
+    on_xla(|runtime| {
+        // The bytes of its result, with their padding.
+        let step = |rows: usize| {
+            let y = wave(0.0, &[rows, 256]).matmul(&wave(1.0, &[256, 256]));
+            mark_step().unwrap();
+            assert_eq!(y.size(0), rows);
+            runtime.metrics().live_bytes
+        };
+        let sizes = (0..128).map(|step| 256 - step * 37 % 128);
+        let first = Vec::from_iter(sizes.clone().map(step));
+        let (compiles, again) = (runtime.metrics().compiles, Vec::from_iter(sizes.clone().map(step)));
+        assert_eq!(runtime.metrics().compiles, compiles);
+        assert!(compiles <= 6 && first[3] == 256 * 1_024 && again[3] == 160 * 1_024, "{compiles}: {again:?}");
+        assert!(again.iter().sum::<usize>() * 5 < sizes.sum::<usize>() * 1_024 * 6, "{again:?}");
+    });
+}
+
+#[test]
 fn a_step_that_cannot_be_padded_says_why() {
     on_xla(|runtime| {
         for channels in [2, 3, 4] {

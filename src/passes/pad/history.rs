@@ -1,6 +1,7 @@
 //! Remembers the sizes that each form of step has had. That decides which are padded, how far, and for how long.
 
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +11,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::outline::{Quantity, form_of};
-use crate::ir::{Fingerprint, Graph};
+use crate::ir::{Fingerprint, Graph, cost};
+use crate::target::Target;
 
 /// So many sets of sizes get exact programs first. A full batch and an epoch's last are two.
 const EXACT_SIZES: usize = 2;
@@ -22,6 +24,12 @@ const MIN_MEMBER_CAPACITY: usize = 32;
 const MANY_SIZES: usize = 8;
 /// A size has settled if it is that of one padded step in this many.
 const SETTLED_SHARE: u64 = 16;
+/// Tighter buckets are added only while a form has had so many new padded steps, so that compiling comes to an end.
+const TIGHTENING_STEPS: Range<usize> = 12..64;
+/// Each must save one part in this many of a mean step...
+const SAVED_SHARE: u128 = 25;
+/// ...and pay for its compile within this many steps.
+const PAYBACK_STEPS: u128 = 10_000;
 
 /// For each quantity of a step, `None` if it is compiled in. Otherwise it is data, and a size is padded to this.
 pub type Capacities = Vec<Option<usize>>;
@@ -29,8 +37,14 @@ pub type Capacities = Vec<Option<usize>>;
 pub(super) struct Advice {
     pub capacities: Capacities,
     pub has_many_sizes: bool,
-    /// The count of the form's padded steps.
-    pub padded_steps: Arc<AtomicU64>,
+    pub counts: Arc<Counts>,
+}
+
+/// What a form shares with its padded plans.
+#[derive(Default)]
+pub(super) struct Counts {
+    padded_steps: AtomicU64,
+    tightenings: AtomicU64,
 }
 
 pub struct History(Mutex<LruCache<Fingerprint, Form>>);
@@ -42,7 +56,9 @@ struct Form {
     has_many_sizes: bool,
     /// The capacities in use, each for just the quantities that vary.
     buckets: Vec<Vec<usize>>,
-    padded_steps: Arc<AtomicU64>,
+    /// Likewise, the sizes of its padded steps, until it is past tightening.
+    sample: Option<Vec<Vec<usize>>>,
+    counts: Arc<Counts>,
 }
 
 impl Default for History {
@@ -52,8 +68,8 @@ impl Default for History {
 }
 
 impl History {
-    /// Notes a new step, and says how to pad it, if it should be.
-    pub(super) fn meet(&self, graph: &Graph) -> Option<Advice> {
+    /// Notes a new step, and says how to pad it, if it should be. Without a target, nothing is compiled just to pad less.
+    pub(super) fn meet(&self, graph: &Graph, tightens_for: Option<&Target>) -> Option<Advice> {
         let mut quantities = Vec::new();
         let (key, mut forms) = (form_of(graph, &mut quantities), self.0.lock());
         let form = forms.get_or_insert_mut(key, || Form {
@@ -61,11 +77,12 @@ impl History {
             exact: Vec::new(),
             has_many_sizes: false,
             buckets: Vec::new(),
-            padded_steps: Arc::default(),
+            sample: None,
+            counts: Arc::default(),
         });
         for ([least, greatest], &quantity) in form.ranges.iter_mut().zip(&quantities) {
             if least == greatest && *least != quantity {
-                form.buckets.clear();
+                (form.buckets, form.sample) = (Vec::new(), Some(Vec::new()));
             }
             (*least, *greatest) = (quantity.min(*least), quantity.max(*greatest));
         }
@@ -75,10 +92,14 @@ impl History {
         if form.exact.len() < EXACT_SIZES && !form.has_many_sizes && !form.exact.contains(&sizes) {
             form.exact.push(sizes);
         }
+        let steps_per_compile = || {
+            let step_ns = tightens_for.map_or(0, |target| cost::of_graph(graph) / target.speed);
+            cost::of_compiling(graph.len()) / step_ns.max(1)
+        };
         (!form.exact.contains(&sizes)).then(|| Advice {
-            capacities: form.capacities(&quantities),
+            capacities: form.capacities(&quantities, steps_per_compile),
             has_many_sizes: form.has_many_sizes,
-            padded_steps: form.padded_steps.clone(),
+            counts: form.counts.clone(),
         })
     }
 }
@@ -96,8 +117,9 @@ impl Form {
             .filter(|([least, greatest], _)| least != greatest)
     }
 
-    /// Axes that must be equal have had the same sizes, so they get the same capacity.
-    fn capacities(&mut self, quantities: &[Quantity]) -> Capacities {
+    /// Axes that must be equal have had the same sizes, so they get the same capacity. `steps_per_compile` is how many
+    /// steps take as long as compiling one.
+    fn capacities(&mut self, quantities: &[Quantity], steps_per_compile: impl FnOnce() -> u64) -> Capacities {
         let (sizes, own): (Vec<usize>, Vec<usize>) = (self.varying(quantities))
             .map(|([least, greatest], quantity)| match quantity {
                 // The cutter then gives each member a segment, and there should be few kinds of those.
@@ -108,14 +130,19 @@ impl Form {
                 Quantity::Setting(_) => (0, 0),
             })
             .unzip();
-        let mut bucket = if self.has_many_sizes { own } else { self.bucket(&sizes, own) }.into_iter();
+        let mut bucket = match self.has_many_sizes {
+            true => own.into_iter(),
+            false => {
+                let usual = self.bucket(&sizes, own);
+                self.tighten(sizes, steps_per_compile).unwrap_or(usual).into_iter()
+            }
+        };
         self.ranges.iter().map(|[least, greatest]| (least != greatest).then(|| bucket.next())?).collect()
     }
 
     /// Sizes that vary independently have too many combinations for a program each. So a bucket also serves smaller steps,
     /// and grows to serve more, while its sizes are at most twice their `own`, and in all at most half as large again.
     fn bucket(&mut self, sizes: &[usize], own: Vec<usize>) -> Vec<usize> {
-        let total = |bucket: &[usize]| bucket.iter().map(|&it| it as u128).sum::<u128>();
         let most = total(&own) * 3 / 2;
         let serves = |bucket: &Vec<usize>| {
             let fits =
@@ -127,10 +154,47 @@ impl Form {
         }
         let grown = self.buckets.iter().map(|it| Vec::from_iter(it.iter().zip(&own).map(|(a, b)| *a.max(b))));
         let bucket = grown.filter(serves).max_by_key(|it| total(it)).unwrap_or(own);
+        self.keep(bucket)
+    }
+
+    /// A new bucket that is close to `sizes`, if the steps so far would have gained enough from it. The roomy ones stay, for
+    /// sizes that are rare.
+    fn tighten(&mut self, sizes: Vec<usize>, steps_per_compile: impl FnOnce() -> u64) -> Option<Vec<usize>> {
+        self.sample.take_if(|sample| sample.len() == TIGHTENING_STEPS.end);
+        let (sample, tight) =
+            (self.sample.as_mut()?, Vec::from_iter(sizes.iter().map(|&it| tight_capacity(it))));
+        sample.push(sizes);
+        let holds =
+            |bucket: &[usize], sizes: &[usize]| bucket.iter().zip(sizes).all(|(room, size)| room >= size);
+        let saving = |sizes: &Vec<usize>| {
+            let present = self.buckets.iter().filter(|it| holds(it, sizes)).map(|it| total(it)).min()?;
+            present.checked_sub(total(&tight)).filter(|_| holds(&tight, sizes))
+        };
+        let saved: u128 = sample.iter().filter_map(saving).sum();
+        let work: u128 = sample.iter().map(|sizes| total(sizes)).sum();
+        let pays = sample.len() >= TIGHTENING_STEPS.start
+            && saved * SAVED_SHARE > work
+            && saved * PAYBACK_STEPS / work.max(1) > steps_per_compile().into();
+        self.counts.tightenings.fetch_add(pays.into(), Relaxed);
+        pays.then(|| self.keep(tight))
+    }
+
+    fn keep(&mut self, bucket: Vec<usize>) -> Vec<usize> {
         self.buckets.truncate(KEPT_BUCKETS - 1);
         self.buckets.insert(0, bucket.clone());
         bucket
     }
+}
+
+/// It stands for the work of a step, as a size is listed once for each op that has it.
+fn total(sizes: &[usize]) -> u128 {
+    sizes.iter().map(|&it| it as u128).sum()
+}
+
+/// One of four in each doubling. It doubles when the size does, so that most reshapes stay plain ones.
+fn tight_capacity(size: usize) -> usize {
+    let size = size.max(MIN_CAPACITY);
+    size.next_multiple_of(size.next_power_of_two() / 8)
 }
 
 /// At most the next power of two, and less for a size that has kept within a narrow `spread`.
@@ -139,23 +203,38 @@ fn capacity(size: usize, spread: usize) -> usize {
     size.max(1).next_multiple_of((2 * spread).next_power_of_two().clamp(power / 8, power).max(MIN_CAPACITY))
 }
 
-/// Counts the uses of one padded plan, to tell when its sizes deserve an exact one.
+/// Why a padded plan should be made again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Revision {
+    /// Its sizes deserve an exact one.
+    Settled,
+    /// Its form has gained a bucket, which may fit it better.
+    Tightened,
+}
+
+/// Counts the uses of one padded plan, to tell when it is due for a [`Revision`].
 pub struct Probation {
     uses: AtomicU64,
     /// The fewest uses that could pay for a compile.
     patience: u64,
-    padded_steps: Arc<AtomicU64>,
+    counts: Arc<Counts>,
     first_step: u64,
+    tightenings: u64,
 }
 
 impl Probation {
-    pub(super) fn new(padded_steps: Arc<AtomicU64>, patience: u64) -> Probation {
-        Probation { uses: 1.into(), patience, first_step: padded_steps.fetch_add(1, Relaxed), padded_steps }
+    pub(super) fn new(counts: Arc<Counts>, patience: u64) -> Probation {
+        let (first_step, tightenings) =
+            (counts.padded_steps.fetch_add(1, Relaxed), counts.tightenings.load(Relaxed));
+        Probation { uses: 1.into(), patience, counts, first_step, tightenings }
     }
 
     /// Counts one more use.
-    pub fn has_settled(&self) -> bool {
-        let (uses, steps) = (self.uses.fetch_add(1, Relaxed), self.padded_steps.fetch_add(1, Relaxed));
-        uses >= self.patience && uses * SETTLED_SHARE >= steps - self.first_step
+    pub fn review(&self) -> Option<Revision> {
+        let (uses, steps) = (self.uses.fetch_add(1, Relaxed), self.counts.padded_steps.fetch_add(1, Relaxed));
+        if uses >= self.patience && uses * SETTLED_SHARE >= steps - self.first_step {
+            return Some(Revision::Settled);
+        }
+        (self.counts.tightenings.load(Relaxed) > self.tightenings).then_some(Revision::Tightened)
     }
 }

@@ -14,7 +14,7 @@ mod rules;
 pub use builder::Scalar;
 use builder::{Array, Builder, Extent, Extents};
 use history::Advice;
-pub use history::{History, Probation};
+pub use history::{History, Probation, Revision};
 use outline::quantities_of;
 
 use std::sync::Arc;
@@ -42,8 +42,13 @@ pub struct Padded {
 }
 
 /// `None` unless steps of this form keep changing size. An error says why such a step must be exact.
-pub fn pad(graph: &Graph, history: &History, target: &Target) -> Option<Result<(Padded, Probation), String>> {
-    let Advice { capacities, has_many_sizes, padded_steps } = history.meet(graph)?;
+pub fn pad(
+    graph: &Graph,
+    history: &History,
+    target: &Target,
+    may_tighten: bool,
+) -> Option<Result<(Padded, Probation), String>> {
+    let Advice { capacities, has_many_sizes, counts } = history.meet(graph, may_tighten.then_some(target))?;
     Some(pad_to(graph, &capacities).and_then(|padded| {
         let new = &padded.graph;
         let largest =
@@ -53,13 +58,11 @@ pub fn pad(graph: &Graph, history: &History, target: &Target) -> Option<Result<(
         }
         let inputs = graph.inputs().iter().zip(new.inputs()).filter(|&(&a, &b)| graph[a].ty != new[b].ty);
         let copying = inputs.map(|(_, &id)| new[id].ty.bytes() as u64 / HOST_BYTES_PER_NS).sum();
-        let waste = cost::of_graph(new).saturating_sub(cost::of_graph(graph)).saturating_add(copying);
+        let extra_ns = cost::of_graph(new).saturating_sub(cost::of_graph(graph)) / target.speed;
+        let waste = extra_ns.saturating_add(copying);
         match cost::of_compiling(graph.len()) / waste.max(1) {
             0 => Err("the padding would take longer than a compile".into()),
-            uses => Ok((
-                Padded { has_many_sizes, ..padded },
-                Probation::new(padded_steps, uses.min(MAX_PATIENCE)),
-            )),
+            uses => Ok((Padded { has_many_sizes, ..padded }, Probation::new(counts, uses.min(MAX_PATIENCE)))),
         }
     }))
 }
