@@ -23,4 +23,4 @@ pub use module::{Partitioning, bind, lower, lower_for};
 pub(crate) use proto::messages;
 pub use proto::primitive_type;
 pub use sharding::output_shardings;
-pub use sum::MAX_RUN;
+pub use sum::{MAX_RUN, scatter_total};

@@ -47,18 +47,19 @@ pub fn widened(
     convert(b, total, wide, ty)
 }
 
-/// `terms` updates go to `rows` places. How they spread is data, so a few crowded places are allowed for.
+/// What `terms` updates to `rows` places are added up in. How they spread is data, so a few crowded places are allowed for.
+pub fn scatter_total(dtype: DType, [terms, rows]: [usize; 2]) -> DType {
+    if dtype.is_float() && terms > MAX_RUN * rows.min(64) { DType::F64 } else { dtype.widened() }
+}
+
 pub fn scatter_add(
     b: &mut Builder,
     x: &[Value],
     [ty, updates]: [&Type; 2],
-    [terms, rows]: [usize; 2],
+    counts: [usize; 2],
     dimensions: Box<proto::IndexDimensions>,
 ) -> Value {
-    let wide = match ty.dtype {
-        dtype if dtype.is_float() && terms > MAX_RUN * rows.min(64) => DType::F64,
-        dtype => dtype.widened(),
-    };
+    let wide = scatter_total(ty.dtype, counts);
     let [start, updates] =
         [(x[0], ty), (x[2], updates)].map(|(x, ty)| convert(b, x, ty.dtype, &ty.with_dtype(wide)));
     let totals = scatter(b, Reduction::Sum, &[start, x[1], updates], &ty.with_dtype(wide), dimensions);

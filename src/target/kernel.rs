@@ -14,6 +14,7 @@ pub const ALL: &[&str] = &[
     LOOKUP,
     CONVOLUTION,
     FOLD,
+    SPARSE,
     ARGMAX,
     ATTENTION,
     ATTENTION_GRADIENTS,
@@ -31,6 +32,7 @@ pub const LINEAR: &str = "markstep_linear";
 pub const LOOKUP: &str = "markstep_lookup";
 pub const CONVOLUTION: &str = "markstep_convolution";
 pub const FOLD: &str = "markstep_fold";
+pub const SPARSE: &str = "markstep_sparse";
 /// Stands in for the function of this name: the `i64` position of the first greatest element, or NaN, of each row.
 pub const ARGMAX: &str = "markstep_argmax";
 /// Stand in for the functions of these names, in `nn/fused_attention.rs`.
@@ -185,4 +187,15 @@ pub struct Fold {
     pub inner: usize,
     /// 1 for the maximum, 0 for the sum.
     pub is_max: usize,
+}
+
+/// Takes `start, places, table, sources, scales, is_kept, fills`. To row `places[i]` of `start` it adds
+/// `table[sources[i]] * scales[i]` where `is_kept[i]`, and otherwise `fills[i]`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Sparse {
+    /// The elements of a row.
+    pub width: usize,
+    /// 1 if the sums are kept in `f64`.
+    pub is_wide: usize,
 }

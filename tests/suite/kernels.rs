@@ -396,3 +396,75 @@ fn a_product_that_is_stored_transposed_and_read_again_is_computed_once() {
         2
     );
 }
+
+#[test]
+fn a_scatter_of_gathered_rows_is_one_sparse_product() {
+    let indices = |count: usize, range: usize, step: usize| {
+        Tensor::new(Vec::from_iter((0..count).map(|it| (it * step % 1013 % range) as i64)))
+    };
+    // The second is shared among threads, the third adds in `f64`, and the last reads past its table.
+    for (nodes, edges, width, stray) in [(5, 64, 3, 0), (301, 9_000, 33, 0), (2, 9_000, 1, 0), (7, 64, 3, 1)]
+    {
+        let messages = |inputs: &[Tensor]| {
+            let rows = inputs[0].index_select(0, &indices(edges, nodes + stray, 7));
+            inputs[1].index_add(0, &indices(edges, nodes, 3), &(rows * whole(2, &[edges, 1])))
+        };
+        let compute = || with_gradients(&[whole(0, &[nodes, width]), whole(1, &[nodes, width])], messages);
+        assert_agree(&interpreter(), compute);
+        on_interpreter(|| {
+            let _pending = compute();
+            assert_eq!(
+                pending_programs().matches("name=markstep_sparse").count(),
+                2,
+                "{}",
+                pending_programs()
+            );
+        });
+    }
+}
+
+#[test]
+fn a_sparse_product_follows_any_masks_and_rounds_each_product() {
+    let edges = 200;
+    let indices = |step: i64| Tensor::new(Vec::from_iter((0..edges as i64).map(|it| it * step % 11)));
+    let column = |seed| wave(seed, &[edges, 1]);
+    let chains: [(usize, &dyn Fn(Tensor) -> Tensor); 4] = [
+        (1, &|rows| column(0.0).gt(0).if_else(column(1.0), rows * 0.3)),
+        (1, &|rows| column(2.0) * column(0.0).gt(0).if_else(rows, 2.0)),
+        (0, &|rows| rows * column(0.0) * column(1.0)),
+        (0, &|rows| rows * wave(0.0, &[4])),
+    ];
+    for (kernels, chain) in chains {
+        let table = wave(3.0, &[11, 4]);
+        let compute = || vec![table.index_add(0, &indices(3), &chain(table.index_select(0, &indices(7))))];
+        let exact = runtime(BackendKind::Pjrt, |it| (it.kernels, it.rewrite) = (false, RewriteLevel::Off));
+        assert_agree_at(RewriteLevel::Off, &exact, compute);
+        on_interpreter(|| {
+            let _pending = compute();
+            assert_eq!(pending_programs().matches("name=markstep_sparse").count(), kernels);
+        });
+    }
+}
+
+#[test]
+fn a_large_scatter_is_overwritten_only_for_a_bad_index() {
+    for last in [299, 300] {
+        let scatter = |x: &[Tensor]| x[0].index_add(0, &Tensor::new([3i64, last]), &x[1]);
+        let compute = || with_gradients(&[whole(0, &[300, 64]), whole(1, &[2, 64])], scatter);
+        assert_agree(&interpreter(), compute);
+        on_interpreter(|| {
+            let _pending = compute();
+            assert_eq!(pending_programs().matches("= while ").count(), 2);
+        });
+    }
+}
+
+#[test]
+fn a_dot_that_is_left_to_xla_is_one_of_matrices() {
+    on_interpreter(|| {
+        let _pending = whole(0, &[3, 5, 7]).cast(DType::F64).matmul(&whole(1, &[7, 2]).cast(DType::F64));
+        let programs = pending_programs();
+        let dots = Vec::from_iter(programs.lines().filter(|line| line.contains("= dot ")));
+        assert!(dots.len() == 1 && dots[0].ends_with("f64[15, 2]"), "{programs}");
+    });
+}

@@ -15,6 +15,7 @@ pub fn register_all(api: &Api) -> Result<(), Failure> {
         register::<Product>,
         register::<Convolution>,
         register::<Fold>,
+        register::<Sparse>,
         register::<Argmax>,
         register::<Linear>,
         register::<Lookup>,
@@ -200,6 +201,34 @@ impl Handler for Fold {
         // SAFETY: all are `f32`, none is empty, and XLA gives the result memory of its own.
         let (x, other, result) = unsafe { (x.as_slice(), other.as_slice(), &mut *result.bytes()) };
         kernels::fold(frame, fold, x, has_other.then_some(other), bytemuck::cast_slice_mut(result));
+        Ok(())
+    }
+}
+
+struct Sparse;
+
+impl Handler for Sparse {
+    const NAME: &str = kernel::SPARSE;
+
+    unsafe fn call(frame: &Frame) -> Outcome {
+        use bytemuck::cast_slice as cast;
+        let (description, [.., result]) = unpack(frame);
+        let kernel::Sparse { width, is_wide } = *bytemuck::from_bytes(description);
+        // SAFETY: no operand is written to meanwhile, and XLA gives the result memory of its own.
+        let (operands, result) =
+            unsafe { (Vec::from_iter(frame.arguments().map(|it| &*it.bytes())), &mut *result.bytes()) };
+        let [_, start, places, table, sources, scales, is_kept, fills] = operands[..] else {
+            return Err(OUT_OF_BOUNDS);
+        };
+        let holds_rows = |bytes: &[u8]| !bytes.is_empty() && bytes.len().is_multiple_of(4 * width);
+        require(
+            [places, sources, scales, fills].map(<[u8]>::len) == [8, 8, 4, 4].map(|it| it * is_kept.len()),
+        )?;
+        require(holds_rows(start) && holds_rows(table) && start.len() == result.len())?;
+        let ([start, table, scales, fills], [places, sources]) =
+            ([start, table, scales, fills].map(cast), [places, sources].map(cast));
+        let product = kernels::SparseProduct { width, start, places, table, sources, scales, is_kept, fills };
+        product.run(frame, is_wide == 1, bytemuck::cast_slice_mut(result));
         Ok(())
     }
 }

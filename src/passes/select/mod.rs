@@ -2,6 +2,8 @@
 
 mod call;
 mod encoded;
+mod overwrite;
+mod sparse;
 mod strided;
 
 use std::cmp::Reverse;
@@ -16,7 +18,7 @@ use crate::target::kernel::{self, Axis, Convolution, Fold, Grid, Product};
 use crate::types::{Axes, DType, Type};
 
 /// Reading with strides is not worth breaking a product into ones of fewer multiplications than this.
-const MIN_VIEWED_PRODUCT: usize = 1 << 16;
+const MIN_STRIDED_PRODUCT: usize = 1 << 16;
 
 /// Whatever a kernel sees through stays in the graph, and XLA drops it if nothing else reads it.
 pub fn select_kernels(graph: &Graph, target: &Target) -> Graph {
@@ -24,7 +26,9 @@ pub fn select_kernels(graph: &Graph, target: &Target) -> Graph {
     let readers = graph.reader_counts();
     let selector = Selector { graph, target, strided: strided::of_nodes(graph, &readers), readers };
     graph.map_nodes(|new, id, renamed| {
-        let claimed = selector.claim(new, id, renamed).or_else(|| selector.matrix_product(new, id, renamed));
+        let claimed = (selector.claim(new, id, renamed))
+            .or_else(|| selector.matrix_product(new, id, renamed))
+            .or_else(|| overwrite::skip_unless_flagged(graph, target, new, id, renamed));
         claimed.unwrap_or_else(|| new.push_renamed(&graph[id], renamed))
     })
 }
@@ -61,6 +65,7 @@ impl Selector<'_> {
         let dense = dense_strides(&node.ty.shape);
         let (name, description, operands) = match node.op {
             Op::Gather(_) => encoded::lookup(self.graph, self.target, id)?,
+            Op::ScatterAdd(_) => return sparse::claim(self.graph, self.target, new, id, renamed),
             Op::Select => return self.unmasked_select(new, id, renamed),
             Op::Transpose(order) if self.readers[node.operands[0]] == 1 => {
                 self.contraction(node.operands[0], order.inverse().iter().map(|axis| dense[axis]).collect())?
@@ -78,16 +83,8 @@ impl Selector<'_> {
         if !self.target.has_slow_tensor_dots || !has_more_axes || !dot.batch[0].is_empty() {
             return None;
         }
-        let [Some((lhs_axis, lhs_shape)), Some((rhs_axis, rhs_shape))] = [0, 1].map(|side| {
-            let (summed, shape) = (dot.contract[side], &self.ty(node.operands[side]).shape);
-            let (free, count) =
-                (dot.free(side, shape.len()), |axes: Axes| axes.sizes(shape).iter().product());
-            let orders = [[summed, free], [free, summed]];
-            let axis = orders.iter().position(|[a, b]| a.then(*b) == Axes::all(shape.len()))?;
-            (!summed.is_empty()).then(|| (axis, orders[axis].map(count)))
-        }) else {
-            return None;
-        };
+        let as_matrix = |side: usize| as_matrix(dot, side, &self.ty(node.operands[side]).shape);
+        let ((lhs_axis, lhs_shape), (rhs_axis, rhs_shape)) = (as_matrix(0)?, as_matrix(1)?);
         let matrices = [(0, lhs_shape), (1, rhs_shape)]
             .map(|(side, shape)| new.push(Op::Reshape(shape[..].into()), &[renamed[node.operands[side]]]));
         let product = new.push(Op::Dot(Dot::over(lhs_axis, rhs_axis)), &matrices);
@@ -166,7 +163,7 @@ impl Selector<'_> {
                     let linear =
                         encoded::linear(self.graph, self.target, product, bases).filter(|_| loops.is_empty());
                     let words = [bytemuck::cast_slice(&[product]), bytemuck::cast_slice(&loops)].concat();
-                    (volume.min(MIN_VIEWED_PRODUCT), linear.unwrap_or((kernel::PRODUCT, words, bases)))
+                    (volume.min(MIN_STRIDED_PRODUCT), linear.unwrap_or((kernel::PRODUCT, words, bases)))
                 });
         if in_place.0 >= dense.0 { in_place.1 } else { dense.1 }
     }
@@ -248,6 +245,14 @@ impl Selector<'_> {
         let repeats = |op: &Op| op.is_view() && !matches!(op, Op::Reshape(_));
         self.graph[id].operands.iter().any(|&operand| repeats(&self.graph[operand].op))
     }
+}
+
+/// The summed axis and the shape of an operand as a matrix, if a reshape makes it one.
+fn as_matrix(dot: &Dot, side: usize, shape: &[usize]) -> Option<(usize, [usize; 2])> {
+    let (summed, free) = (dot.contract[side], dot.free(side, shape.len()));
+    let orders = [[summed, free], [free, summed]];
+    let axis = orders.iter().position(|[a, b]| a.then(*b) == Axes::all(shape.len()))?;
+    (!summed.is_empty()).then(|| (axis, orders[axis].map(|axes| axes.sizes(shape).iter().product())))
 }
 
 /// Folds each run of neighbouring axes in turn, innermost first.

@@ -9,6 +9,7 @@ mod jacobi;
 mod matrix;
 mod pool;
 mod product;
+mod sparse;
 
 // Nearly every line of these uses a vector unit or a pointer, on the terms that its function states.
 #[allow(unsafe_op_in_unsafe_fn)]
@@ -40,6 +41,7 @@ pub use linear::{linear, lookup};
 pub use matrix::Address;
 pub use pool::Pool;
 pub use product::product;
+pub use sparse::SparseProduct;
 pub use vector::Available;
 
 /// The kernels keep their scratch memory in thread-locals, which a thread that is ending may have destroyed.
