@@ -30,7 +30,8 @@ fn the_kernels_and_their_bodies_equal_attention_written_out() {
     let units = unit_runtimes();
     let lens = || prop_oneof![1..4usize, 4..120usize];
     let shapes = (1..3usize, 1..4usize, [lens(), lens()], [1..70usize, 1..70], [any::<bool>(); 2]);
-    for_cases(8, shapes, |(heads, group, [queries, keys], [width, value_width], [is_causal, is_masked])| {
+    type Case = (usize, usize, [usize; 2], [usize; 2], [bool; 2]);
+    let check = |(heads, group, [queries, keys], [width, value_width], [is_causal, is_masked]): Case| {
         let shapes =
             [[2, heads * group, queries, width], [2, heads, keys, width], [2, heads, keys, value_width]];
         let x = [0, 1, 2].map(|i| wave(i as f64, &shapes[i]));
@@ -53,7 +54,11 @@ fn the_kernels_and_their_bodies_equal_attention_written_out() {
         );
         on_interpreter(|| assert_close(&Tensor::new(body), &expected, 2e-5));
         units.iter().for_each(|unit| unit.enter(|| assert_close(&fused(), &expected, 2e-5)));
-    });
+    };
+    for_cases(8, shapes, check);
+    // A few queries with whole vectors of features, as in decoding.
+    check((2, 3, [1, 117], [64, 32], [false, true]));
+    check((1, 2, [2, 5], [32, 96], [true, false]));
 }
 
 #[test]

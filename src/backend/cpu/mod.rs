@@ -1,5 +1,6 @@
 //! What is particular to running on the host: the kernels, and what markstep changes in the process.
 
+pub mod batch;
 pub mod cores;
 pub mod environment;
 pub mod kernels;

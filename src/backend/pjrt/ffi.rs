@@ -5,14 +5,12 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::api::{Api, Failure};
 use super::sys::{Handle, Struct, Version};
-use crate::backend::cpu::cores::{self, Core};
-use crate::backend::cpu::kernels::Pool;
-use crate::backend::cpu::tuning;
+use crate::backend::cpu::batch::Batch;
+use crate::backend::cpu::cores;
+use crate::backend::cpu::kernels::{Pace, Pool};
 use crate::hlo::primitive_type;
 use crate::types::DType;
 
@@ -170,69 +168,24 @@ impl Array {
     }
 }
 
-/// Tasks that any thread may take. A helper that starts late finds none left, and so never touches `task`.
-struct Batch {
-    task: *const (dyn Fn(usize) + Sync),
-    count: usize,
-    callers_core: Core,
-    taken: AtomicUsize,
-    finished: AtomicUsize,
-}
-
-// SAFETY: the task is `Sync`, and is used only while `run` waits.
-unsafe impl Send for Batch {}
-// SAFETY: as above.
-unsafe impl Sync for Batch {}
-
-impl Batch {
-    fn work(&self) {
-        while let Some(index) = Some(self.taken.fetch_add(1, Relaxed)).filter(|&index| index < self.count) {
-            // SAFETY: `run` does not return until this task has been counted as finished.
-            unsafe { (*self.task)(index) };
-            self.finished.fetch_add(1, Release);
-        }
-    }
-}
-
-/// XLA's own threads. The caller works too, and waits only for tasks that have started, so it cannot deadlock.
 impl Pool for Frame {
     fn threads(&self) -> usize {
         cores::count()
     }
 
-    fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+    fn run_at(&self, pace: Pace, count: usize, task: &(dyn Fn(usize) + Sync)) {
         unsafe extern "C" fn help(batch: *const Batch) {
             // SAFETY: XLA calls this once, with the reference that was made for it below.
-            let batch = unsafe { Arc::from_raw(batch) };
-            if batch.taken.load(Relaxed) < batch.count {
-                tuning::leave_core(batch.callers_core);
-                batch.work();
-            }
+            unsafe { Arc::from_raw(batch) }.help();
         }
         if count == 1 {
             return task(0);
         }
-        // SAFETY: only the lifetime changes, and this function outlasts every use of the pointer.
-        let task =
-            unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(task) };
-        let batch = Arc::new(Batch {
-            task,
-            count,
-            callers_core: Core::current(),
-            taken: AtomicUsize::new(0),
-            finished: AtomicUsize::new(0),
-        });
-        for _ in 1..self.threads().min(count) {
-            let mut helper = Struct::<_, 0>::new(Scheduled(self.context, help, Arc::into_raw(batch.clone())));
+        Batch::run(count, pace, task, |batch| {
+            let mut helper = Struct::<_, 0>::new(Scheduled(self.context, help, Arc::into_raw(batch)));
             // SAFETY: these are the function's arguments. It fails only without a pool, which a client always has.
             unsafe { (*self.api.add(SCHEDULE))((&raw mut helper).cast()) };
-        }
-        // A helper that was woken on this core must run for a moment, to leave it.
-        std::thread::yield_now();
-        batch.work();
-        while batch.finished.load(Acquire) < count {
-            std::thread::yield_now();
-        }
+        });
     }
 }
 

@@ -2,13 +2,15 @@
 //! it sees.
 //!
 //! Scores have a row for each key and a lane for each query. So keys and values are read where they lie, and the queries of
-//! all the heads that share them go together.
+//! all the heads that share them go together. A few queries, as in decoding, would leave most lanes empty, so their products
+//! have a lane for each feature instead.
 
 use std::ops::Range;
 
-use super::encoded::{Rows, decode};
+use super::encoded::{GROUP, Rows, decode, dots};
+use super::linear::MAX_DOTTED_ROWS;
 use super::matrix::{Address, Matrix};
-use super::pool::{Pool, share};
+use super::pool::{Pace, Pool, share, share_at};
 use super::softmax::{softmax, softmax_gradient};
 use super::tile::{Scratch, copy, multiply};
 use super::vector::{Available, LANES};
@@ -63,6 +65,10 @@ impl Attention<'_> {
         queries.map(|query| self.end(query)).max().unwrap_or(0)
     }
 
+    fn has_features_in_lanes(&self) -> bool {
+        self.queries <= MAX_DOTTED_ROWS && self.widths().iter().all(|width| width.is_multiple_of(GROUP))
+    }
+
     fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
         (0..self.queries).step_by(BLOCK).map(|first| first..self.queries.min(first + BLOCK))
     }
@@ -92,13 +98,29 @@ impl Attention<'_> {
     pub unsafe fn attend(&self, pool: &dyn Pool, result: Address) {
         let (unit, [_, width]) = (self.unit, self.widths());
         let splits = (4 * pool.threads()).div_ceil(self.heads).min(self.queries.div_ceil(BLOCK));
-        share(pool, self.work(), self.heads * splits, &|task| {
+        let pace = if self.has_features_in_lanes() { Pace::Burst } else { Pace::Single };
+        share_at(pace, pool, self.work(), self.heads * splits, &|task| {
             let (mut head, mut sums) = (self.head(task / splits), Scratch::default());
             let result = dense(result.at((head.number * self.queries * width) as isize).0, width);
             for block in self.blocks().skip(task % splits).step_by(splits) {
-                let ((weights, seen), sums) = (head.weights(&block), sums.matrix(width, block.len()));
-                multiply(unit, [width, block.len(), seen], [head.value.transposed(), weights, sums], false);
-                copy(unit, [width, block.len()], sums, result.at(block.start, 0).transposed());
+                let ((weights, seen), result) = (head.weights(&block), result.at(block.start, 0));
+                if self.has_features_in_lanes() {
+                    multiply(
+                        unit,
+                        [block.len(), width, seen],
+                        [weights.transposed(), head.value, result],
+                        false,
+                    );
+                } else {
+                    let sums = sums.matrix(width, block.len());
+                    multiply(
+                        unit,
+                        [width, block.len(), seen],
+                        [head.value.transposed(), weights, sums],
+                        false,
+                    );
+                    copy(unit, [width, block.len()], sums, result.transposed());
+                }
             }
         });
     }
@@ -152,8 +174,17 @@ impl Head<'_> {
         let (it, len) = (self.attention, block.len());
         let (seen, [width, _]) = (it.seen(block.clone()), it.widths());
         let queries = dense(it.query[(self.number * it.queries + block.start) * width..].as_ptr(), width);
-        let (queries, scores) = (self.transposed(queries, [len, width]), self.scores.matrix(seen, len));
-        multiply(it.unit, [seen, len, width], [self.key, queries, scores], false);
+        let scores = if it.has_features_in_lanes() {
+            let keys =
+                Rows { start: self.key.start.0.cast(), encoding: Encoding::F32, stride: self.key.strides[0] };
+            let scores = self.scores.zeros(seen, len);
+            dots(it.unit, [len, seen, width], queries, keys, scores.transposed());
+            scores
+        } else {
+            let (queries, scores) = (self.transposed(queries, [len, width]), self.scores.matrix(seen, len));
+            multiply(it.unit, [seen, len, width], [self.key, queries, scores], false);
+            scores
+        };
         let hide = |key: usize, lane: usize| *scores.at(key, lane).start.0 = f32::NEG_INFINITY;
         for (lane, query) in block.clone().enumerate() {
             (it.end(query)..seen).for_each(|key| hide(key, lane));

@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use super::encoded::{GROUP, Rows, decode, dots};
 use super::matrix::{Address, Matrix};
-use super::pool::{Pool, share};
+use super::pool::{Pace, Pool, share, share_at};
 use super::tile::{Scratch, copy, multiply};
 use super::vector::{Available, LANES};
 use crate::hlo::MAX_RUN;
 use crate::target::kernel::Product;
 
 /// For more rows than this it pays to decode into a panel, and fill a vector's lanes with rows.
-const MAX_DOTTED_ROWS: usize = 4;
+pub const MAX_DOTTED_ROWS: usize = 4;
 /// The rows that are transposed together: the widest tile.
 const BAND: usize = 4 * LANES;
 /// A panel stays in the second cache. Its length is a multiple of every block's.
@@ -64,10 +64,10 @@ fn pieces(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
 
 impl Linear<'_> {
     /// Runs `task` on the result's columns, `piece` at a time.
-    fn share_columns(&self, piece: usize, task: impl Fn(Range<usize>) + Sync) {
+    fn share_columns(&self, pace: Pace, piece: usize, task: impl Fn(Range<usize>) + Sync) {
         let [rows, columns, depth] = self.sizes;
         let work = rows.max(WORK_PER_WEIGHT).saturating_mul(columns * depth);
-        share(self.pool, work, columns.div_ceil(piece), &|index| {
+        share_at(pace, self.pool, work, columns.div_ceil(piece), &|index| {
             task(index * piece..columns.min((index + 1) * piece))
         });
     }
@@ -78,9 +78,13 @@ impl Linear<'_> {
         let x = scratch.zeros(rows, depth.next_multiple_of(GROUP));
         copy(unit, [rows, depth], self.x, x);
         // Long runs keep the prefetching useful, and a few for each thread let one start late.
-        self.share_columns(columns.div_ceil(4 * self.pool.threads()).next_multiple_of(LANES), |own| {
-            dots(unit, [rows, own.len(), depth], x, weights.at(own.start, 0), result.at(0, own.start));
-        });
+        self.share_columns(
+            Pace::Burst,
+            columns.div_ceil(4 * self.pool.threads()).next_multiple_of(LANES),
+            |own| {
+                dots(unit, [rows, own.len(), depth], x, weights.at(own.start, 0), result.at(0, own.start));
+            },
+        );
     }
 
     /// For weights that are `[columns, depth]`, as a layer's are. It computes the result transposed.
@@ -95,7 +99,7 @@ impl Linear<'_> {
             }
             copy(unit, [len, depth], x.at(band * BAND, 0), to.transposed());
         });
-        self.share_columns(PANEL_ROWS, |own| {
+        self.share_columns(Pace::Single, PANEL_ROWS, |own| {
             let [mut panel, mut sums] = <[Scratch; 2]>::default();
             let (panel, sums) =
                 (panel.matrix(own.len(), PANEL_LEN + LANES), sums.matrix(bands * own.len(), lanes));
@@ -121,7 +125,7 @@ impl Linear<'_> {
     /// For weights that are `[depth, columns]`, as in a layer's gradient.
     unsafe fn with_columns_in_lanes(&self) {
         let &Linear { unit, sizes: [rows, _, depth], x, weights, result, .. } = self;
-        self.share_columns(weights.encoding.block().0.max(BAND), |own| {
+        self.share_columns(Pace::Single, weights.encoding.block().0.max(BAND), |own| {
             let [mut panel, mut sums] = <[Scratch; 2]>::default();
             let (panel, sums) = (panel.zeros(PANEL_ROWS, own.len()), sums.matrix(rows, own.len()));
             for run in pieces(depth, PANEL_ROWS) {

@@ -39,7 +39,7 @@ pub use fold::fold;
 pub use jacobi::jacobi;
 pub use linear::{linear, lookup};
 pub use matrix::Address;
-pub use pool::Pool;
+pub use pool::{Pace, Pool};
 pub use product::product;
 pub use sparse::SparseProduct;
 pub use vector::Available;

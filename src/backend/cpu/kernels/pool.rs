@@ -5,11 +5,25 @@ use std::ops::Range;
 /// Waking another thread costs about as much as this many multiplications.
 const MIN_SHARED_WORK: usize = 1 << 21;
 
+/// The same, for a thread that is still waiting after the kernel before.
+const MIN_BURST_WORK: usize = 1 << 19;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pace {
+    Single,
+    /// The kernel takes microseconds and more like it follow at once, as when a token is decoded. Its helpers wait for those.
+    Burst,
+}
+
 pub trait Pool {
     fn threads(&self) -> usize;
 
     /// Runs `task` once for each of `0..count`, and returns when all have ended.
-    fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync));
+    fn run_at(&self, pace: Pace, count: usize, task: &(dyn Fn(usize) + Sync));
+
+    fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        self.run_at(Pace::Single, count, task);
+    }
 }
 
 /// How many parts `work` multiplications are worth splitting into.
@@ -25,7 +39,16 @@ pub fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
 
 /// Runs `task` for each of `0..count`: on every thread if all of them come to enough `work`, and otherwise on this one.
 pub fn share(pool: &dyn Pool, work: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
-    if parts_for(pool, work) > 1 { pool.run(count, task) } else { (0..count).for_each(task) }
+    share_at(Pace::Single, pool, work, count, task);
+}
+
+pub fn share_at(pace: Pace, pool: &dyn Pool, work: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
+    let least = if pace == Pace::Burst { MIN_BURST_WORK } else { MIN_SHARED_WORK };
+    if work >= 2 * least && pool.threads() > 1 {
+        pool.run_at(pace, count, task)
+    } else {
+        (0..count).for_each(task)
+    }
 }
 
 /// For a task that is itself one of several.
@@ -36,7 +59,7 @@ impl Pool for OneThread {
         1
     }
 
-    fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+    fn run_at(&self, _: Pace, count: usize, task: &(dyn Fn(usize) + Sync)) {
         (0..count).for_each(task);
     }
 }
