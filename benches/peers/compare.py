@@ -59,7 +59,8 @@ def run_all(commands: dict[str, list[str]], workloads: Sequence[str], runs: int,
 
 def run_together(commands: dict[str, list[str]], workloads: Sequence[str], runs: int, raw: TextIO) -> Results:
     """All start up at once, which spares a rented machine most of their compiling. Then they take turns."""
-    pipe, results = subprocess.PIPE, {workload: defaultdict[str, list[dict[str, Any]]](list) for workload in workloads}
+    results: Results = {workload: defaultdict(list) for workload in workloads}
+    pipe = subprocess.PIPE
     sharing = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if PLATFORM == "cuda":
         sharing["MARKSTEP_PREALLOCATE"] = "0"
