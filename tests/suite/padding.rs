@@ -225,6 +225,19 @@ fn a_dear_step_is_padded_less_once_its_sizes_are_known() {
 }
 
 #[test]
+fn a_scan_of_any_length_keeps_its_one_program() {
+    on_xla(|runtime| {
+        let weights = wave(1.0, &[256, 256]);
+        for len in (0..40).map(|step| 256 - step * 37 % 128) {
+            let step = |state: Tensor, x: Tensor| ((state.matmul(&weights) + x).tanh(), ());
+            let (state, ()) = markstep::scan(&wave(2.0, &[256]), &wave(0.0, &[len, 256]), step);
+            assert!(value(&state.abs().max(..)) <= 1.0);
+        }
+        assert_eq!(runtime.metrics().compiles, 3);
+    });
+}
+
+#[test]
 fn a_step_that_cannot_be_padded_says_why() {
     on_xla(|runtime| {
         for channels in [2, 3, 4] {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::outline::{Quantity, form_of};
-use crate::ir::{Fingerprint, Graph, cost};
+use crate::ir::{Fingerprint, Graph, Op, cost};
 use crate::target::Target;
 
 /// So many sets of sizes get exact programs first. A full batch and an epoch's last are two.
@@ -58,6 +58,8 @@ struct Form {
     buckets: Vec<Vec<usize>>,
     /// Likewise, the sizes of its padded steps, until it is past tightening.
     sample: Option<Vec<Vec<usize>>>,
+    /// In its first step.
+    iterations: usize,
     counts: Arc<Counts>,
 }
 
@@ -78,6 +80,7 @@ impl History {
             has_many_sizes: false,
             buckets: Vec::new(),
             sample: None,
+            iterations: iterations(graph),
             counts: Arc::default(),
         });
         for ([least, greatest], &quantity) in form.ranges.iter_mut().zip(&quantities) {
@@ -86,6 +89,8 @@ impl History {
             }
             (*least, *greatest) = (quantity.min(*least), quantity.max(*greatest));
         }
+        // A scan runs only its true iterations, so `total` would overstate what padding costs such a step.
+        form.sample.take_if(|_| iterations(graph) != form.iterations);
         let sizes = Fingerprint::of(&Vec::from_iter(quantities.iter().map(|&it| size_of(it))));
         let varying = form.varying(&quantities).map(|(_, quantity)| size_of(quantity));
         form.has_many_sizes |= FxHashSet::from_iter(varying).len() > MANY_SIZES;
@@ -102,6 +107,10 @@ impl History {
             counts: form.counts.clone(),
         })
     }
+}
+
+fn iterations(graph: &Graph) -> usize {
+    graph.iter().map(|(_, node)| if let Op::Scan(_, scan) = &node.op { scan.length } else { 0 }).sum()
 }
 
 fn size_of(quantity: Quantity) -> usize {
