@@ -133,6 +133,7 @@ impl<J: Fn(f32, f32) -> f32 + Sync, T: Fn(f32, f32) -> f32 + Sync> Folder<J, T> 
 mod tests {
     use std::cell::Cell;
 
+    use super::super::pool::Pace;
     use super::*;
 
     /// Has 64 threads, and keeps the largest number of tasks that it was given at once.
@@ -143,7 +144,7 @@ mod tests {
             64
         }
 
-        fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        fn run_at(&self, _: Pace, count: usize, task: &(dyn Fn(usize) + Sync)) {
             self.0.set(self.0.get().max(count));
             (0..count).for_each(task);
         }
