@@ -13,13 +13,20 @@ use super::tuning;
 
 /// How long a helper waits for the next batch of a burst. XLA cannot use its thread meanwhile.
 const LINGER: Duration = Duration::from_micros(50);
-/// A wait of a few microseconds is over before the system would have answered a yield.
-const SPINS: usize = 256;
+/// A shorter wait is over before the system would have answered a yield.
+const SPIN: Duration = Duration::from_micros(5);
 
 /// The latest batch of a burst, its address for helpers to watch, and how many of those there are.
 static LATEST: Mutex<Option<Arc<Batch>>> = Mutex::new(None);
 static LATEST_ADDRESS: AtomicUsize = AtomicUsize::new(0);
 static LINGERING: AtomicUsize = AtomicUsize::new(0);
+
+impl Pace {
+    /// Yielding lets the thread that records the next step have the core, at a moment when this one holds no task.
+    fn pause(self, waited: Duration) {
+        if self == Pace::Burst && waited < SPIN { std::hint::spin_loop() } else { std::thread::yield_now() }
+    }
+}
 
 /// A helper that starts late finds no task left, and so never touches `task`.
 pub struct Batch {
@@ -37,7 +44,8 @@ unsafe impl Send for Batch {}
 unsafe impl Sync for Batch {}
 
 impl Batch {
-    /// Returns when all tasks have ended. `summon` should have another thread call [`Batch::help`], but need not succeed.
+    /// Returns when all tasks have ended. `summon` should have another thread call [`Batch::help`], but need not succeed:
+    /// the caller works too, and waits only for tasks that have started, so it cannot deadlock.
     pub fn run(count: usize, pace: Pace, task: &(dyn Fn(usize) + Sync), summon: impl Fn(Arc<Batch>)) {
         // SAFETY: only the lifetime changes, and this function outlasts every use of the pointer.
         let task =
@@ -57,12 +65,9 @@ impl Batch {
             std::thread::yield_now();
         }
         batch.work();
-        for turn in (0..).take_while(|_| batch.finished.load(Acquire) < count) {
-            if pace == Pace::Burst && turn < SPINS {
-                std::hint::spin_loop()
-            } else {
-                std::thread::yield_now()
-            }
+        let start = Instant::now();
+        while batch.finished.load(Acquire) < count {
+            pace.pause(start.elapsed());
         }
     }
 
@@ -87,10 +92,7 @@ impl Batch {
     fn successor(&self) -> Option<Arc<Batch>> {
         let start = Instant::now();
         while LATEST_ADDRESS.load(Relaxed) == std::ptr::from_ref(self).addr() {
-            if start.elapsed() > LINGER {
-                return None;
-            }
-            std::hint::spin_loop();
+            Pace::Burst.pause(Some(start.elapsed()).filter(|&waited| waited <= LINGER)?);
         }
         LATEST.lock().clone().filter(|next| next.callers_core != Core::current())
     }

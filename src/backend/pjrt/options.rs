@@ -7,7 +7,7 @@ use prost::Message;
 use crate::backend::Program;
 use crate::backend::cpu::cores;
 use crate::hlo::messages;
-use crate::ir::{Graph, Op};
+use crate::ir::{Graph, Id, Op};
 
 messages! {
     CompileOptions {
@@ -53,6 +53,20 @@ fn has_only_small_ops(graph: &Graph) -> bool {
     })
 }
 
+/// XLA splits even a loop over a thousand elements among its threads. Up to this many, handing one over takes longer than running it.
+const MAX_UNSHARED_ELEMENTS: usize = 1 << 14;
+
+/// Kernels share their own work.
+fn has_work_to_share(graph: &Graph) -> bool {
+    let (is_needed, is_large) = (graph.needed(), |&id: &Id| graph[id].ty.elements() > MAX_UNSHARED_ELEMENTS);
+    graph.iter().filter(|&(id, _)| is_needed[id]).any(|(id, node)| match &node.op {
+        Op::Input(..) | Op::Result(..) | Op::Kernel(_) | Op::Reshape(_) => false,
+        op if op.is_tuple() => op.functions().iter().any(|function| has_work_to_share(&function.body)),
+        Op::DynamicUpdate(_) => node.operands[1..].iter().any(is_large),
+        _ => node.operands.iter().chain([&id]).any(is_large),
+    })
+}
+
 /// What the options depend on, beside the program.
 pub struct Compiler {
     pub platform: String,
@@ -77,7 +91,11 @@ pub fn encode(
         overrides.insert("xla_cpu_enable_fast_min_max".into(), off());
         // The algebraic simplifier takes floats for real numbers, and no option restrains it. The guards in the HLO stop
         // only the identities that are known.
-        let passes = Override { string_field: Some("algsimp".into()), ..Override::default() };
+        let mut passes = String::from("algsimp");
+        if program.is_some_and(|program| !has_work_to_share(&program.graph)) {
+            passes += ",cpu-parallel-task-assigner";
+        }
+        let passes = Override { string_field: Some(passes), ..Override::default() };
         overrides.insert("xla_disable_hlo_passes".into(), passes);
     }
     if platform == "cpu" && *minor_version == TUNED_MINOR_VERSION {

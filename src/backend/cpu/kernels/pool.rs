@@ -2,17 +2,20 @@
 
 use std::ops::Range;
 
-/// Waking another thread costs about as much as this many multiplications.
-const MIN_SHARED_WORK: usize = 1 << 21;
-
-/// The same, for a thread that is still waiting after the kernel before.
-const MIN_BURST_WORK: usize = 1 << 19;
-
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pace {
     Single,
     /// The kernel takes microseconds and more like it follow at once, as when a token is decoded. Its helpers wait for those.
     Burst,
+}
+
+impl Pace {
+    /// How many parts `work` multiplications are worth splitting into.
+    fn parts_for(self, pool: &dyn Pool, work: usize) -> usize {
+        // Each is about the cost of reaching another thread, which in a burst is still waiting after the kernel before.
+        let least = if self == Pace::Burst { 1 << 19 } else { 1 << 21 };
+        (work / least).clamp(1, pool.threads())
+    }
 }
 
 pub trait Pool {
@@ -26,9 +29,8 @@ pub trait Pool {
     }
 }
 
-/// How many parts `work` multiplications are worth splitting into.
 pub fn parts_for(pool: &dyn Pool, work: usize) -> usize {
-    if work < 2 * MIN_SHARED_WORK { 1 } else { pool.threads().min(work / MIN_SHARED_WORK) }
+    Pace::Single.parts_for(pool, work)
 }
 
 /// Part `index` of `0..len`. Parts are whole cache lines where `len` allows, and the last ones may be empty.
@@ -43,12 +45,7 @@ pub fn share(pool: &dyn Pool, work: usize, count: usize, task: &(dyn Fn(usize) +
 }
 
 pub fn share_at(pace: Pace, pool: &dyn Pool, work: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
-    let least = if pace == Pace::Burst { MIN_BURST_WORK } else { MIN_SHARED_WORK };
-    if work >= 2 * least && pool.threads() > 1 {
-        pool.run_at(pace, count, task)
-    } else {
-        (0..count).for_each(task)
-    }
+    if pace.parts_for(pool, work) > 1 { pool.run_at(pace, count, task) } else { (0..count).for_each(task) }
 }
 
 /// For a task that is itself one of several.
