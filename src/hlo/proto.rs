@@ -244,7 +244,7 @@ impl Precision {
         let level = match precision {
             MatmulPrecision::F32 => highest,
             MatmulPrecision::Tf32 => high,
-            MatmulPrecision::Bf16 => default,
+            MatmulPrecision::Bf16 | MatmulPrecision::Int8 => default,
         };
         Precision { operand_precision: vec![level; 2] }
     }

@@ -7,7 +7,6 @@ use super::builder::{Builder, Setter, Value};
 use super::proto::{self, int64s};
 use super::{guard, opcode};
 use crate::ir::{Dot, Reduction};
-use crate::target::MatmulPrecision;
 use crate::types::{Axes, DType, Shape, Type};
 
 /// The most terms that go into one running total of `f32`, when a sum is split.
@@ -136,7 +135,7 @@ fn emit_dot(b: &mut Builder, dot: &Dot, x: &[Value], ty: &Type) -> Value {
     let [lhs_contracting, rhs_contracting] = dot.contract.map(|axes| int64s(axes.iter()));
     let dimensions = proto::DotDimensions { lhs_contracting, rhs_contracting, lhs_batch, rhs_batch };
     // At its lowest precision a GPU still multiplies `f32` as TF32.
-    let is_narrowed = b.precision == MatmulPrecision::Bf16 && ty.dtype == DType::F32;
+    let is_narrowed = b.precision.allows_bf16() && ty.dtype == DType::F32;
     let (precision, mut x) = (proto::Precision::of(b.precision), x.to_vec());
     for x in x.iter_mut().filter(|_| is_narrowed) {
         let narrow = proto::Shape { element_type: proto::primitive_type(DType::BF16), ..b.shape_of(*x) };

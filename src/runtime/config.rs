@@ -56,7 +56,8 @@ pub struct Config {
     pub preallocate: Option<bool>,
     /// `MARKSTEP_VISIBLE_DEVICES`: the GPUs that the plugin may use, such as `0,2`.
     pub visible_devices: Option<Vec<usize>>,
-    /// `MARKSTEP_MATMUL_PRECISION`: `f32`, `tf32` or `bf16`. The CPU's kernels always keep to `f32`.
+    /// `MARKSTEP_MATMUL_PRECISION`: `f32`, `tf32`, `bf16` or `int8`. The CPU's kernels round only what multiplies weights that
+    /// are stored in `bf16` or in blocks.
     pub matmul_precision: MatmulPrecision,
     /// `MARKSTEP_DETERMINISTIC`: have a GPU give the same bits at every run, at some cost in speed.
     pub deterministic: bool,
@@ -140,7 +141,7 @@ impl Config {
         let backends = [("pjrt", B::Pjrt), ("interpreter", B::Interpreter), ("xla-rs", B::XlaRs)];
         let platforms = [("cpu", Platform::Cpu), ("cuda", Platform::Cuda), ("tpu", Platform::Tpu)];
         let levels = [("off", R::Off), ("exact", R::Exact), ("default", R::Default)];
-        let precisions = [("f32", M::F32), ("tf32", M::Tf32), ("bf16", M::Bf16)];
+        let precisions = [("f32", M::F32), ("tf32", M::Tf32), ("bf16", M::Bf16), ("int8", M::Int8)];
         let cache_dir = variable("MARKSTEP_CACHE_DIR").map(PathBuf::from).or(default.cache_dir);
         let uses_disk = choice("MARKSTEP_CACHE", SWITCH)?.unwrap_or(true);
         Ok(Config {

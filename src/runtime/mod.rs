@@ -118,6 +118,7 @@ impl Runtime {
         let target = Target {
             parameter_limit: config.parameter_limit,
             widest_unit: config.widest_unit,
+            precision: config.matmul_precision,
             ..backend.target()
         };
         Runtime(Arc::new(Shared {

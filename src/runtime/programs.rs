@@ -50,9 +50,8 @@ impl Shared {
             Devices::Partitions(it) => (self.target.on_a_mesh(), self.device_ids(&it.devices), Some(it)),
         };
         let (graph, report) = self.run_passes(&target, level, |passes| passes.on_segment(&segment.graph));
-        // Beside kernels, which keep every bit, the precision of a product would depend on its size.
-        let precision =
-            if target.kernels.is_empty() { self.config.matmul_precision } else { Default::default() };
+        // On the CPU only a kernel gains by rounding.
+        let precision = if target.kernels.is_empty() { target.precision } else { Default::default() };
         let lower = || match &segment.loop_invariants {
             Some(is_fixed) => Program::looped(graph, is_fixed),
             None => Program {

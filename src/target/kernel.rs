@@ -118,6 +118,8 @@ pub struct Decoding {
 pub struct Linear {
     pub decoding: Decoding,
     pub product: Product,
+    /// 1 if the left operand may be rounded: to `bf16` for weights in that, and to 8 bits for weights in blocks.
+    pub may_round: usize,
 }
 
 /// One loop of a product.

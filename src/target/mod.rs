@@ -19,6 +19,15 @@ pub enum MatmulPrecision {
     Tf32,
     /// All but 7 bits.
     Bf16,
+    /// As much as `Bf16`. Beyond that, what multiplies [quantized](crate::Tensor::quantize) weights may be rounded to whole
+    /// numbers from -127 to 127, with a scale for each run of at most 32.
+    Int8,
+}
+
+impl MatmulPrecision {
+    pub(crate) fn allows_bf16(self) -> bool {
+        matches!(self, MatmulPrecision::Bf16 | MatmulPrecision::Int8)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +58,7 @@ pub struct Target {
     /// The names of the [`kernel`]s that programs can call.
     pub kernels: &'static [&'static str],
     pub widest_unit: kernel::Unit,
+    pub precision: MatmulPrecision,
     /// How many loops can run side by side. With 0, every invocation of a segment is a launch.
     pub loop_workers: usize,
     /// One program can run on several devices, each with its own shards.
@@ -73,6 +83,7 @@ impl Target {
         has_cheap_loops: false,
         kernels: &[],
         widest_unit: kernel::Unit::Avx512,
+        precision: MatmulPrecision::F32,
         loop_workers: 0,
         partitions: false,
         stores_stacks: true,

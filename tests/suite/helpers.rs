@@ -140,7 +140,16 @@ pub fn for_cases<S: Strategy>(cases: u32, strategy: S, check: impl Fn(S::Value))
 
 /// An XLA runtime for each vector unit. One that the processor lacks runs the next narrower.
 pub fn unit_runtimes() -> [Runtime; 3] {
-    Unit::ALL.map(|unit| runtime(BackendKind::Pjrt, |config| *config = on_unit(config.clone(), unit)))
+    unit_runtimes_with(|_| {})
+}
+
+pub fn unit_runtimes_with(change: impl Fn(&mut Config)) -> [Runtime; 3] {
+    Unit::ALL.map(|unit| {
+        runtime(BackendKind::Pjrt, |config| {
+            *config = on_unit(config.clone(), unit);
+            change(config);
+        })
+    })
 }
 
 /// The segments that the CPU would compile for what is pending, as text.

@@ -74,11 +74,11 @@ fn a_product_in_half_precision_adds_up_in_f32() {
 
 #[test]
 fn products_drop_bits_only_if_the_settings_allow_it() {
-    use markstep::MatmulPrecision::{Bf16, F32};
+    use markstep::MatmulPrecision::{Bf16, F32, Int8};
     let odd = 1.0 + 2f64.powi(-12);
     // The sum has more bits than a `bf16`.
     for (precision, kernels, expected) in
-        [(F32, false, 257.0 * odd), (Bf16, false, 257.0), (Bf16, true, 257.0 * odd)]
+        [(F32, false, 257.0 * odd), (Bf16, false, 257.0), (Int8, false, 257.0), (Bf16, true, 257.0 * odd)]
     {
         on_xla_with(
             |config| {

@@ -1,8 +1,8 @@
 //! Weights in blocks and in half precision: what they round to, that they stay so, and the kernels that read them.
 
 use markstep::Quantization::{self, Q4_0, Q4K, Q6K, Q8_0};
-use markstep::checkpoint;
 use markstep::prelude::*;
+use markstep::{MatmulPrecision, checkpoint};
 use proptest::prelude::*;
 
 use crate::helpers::*;
@@ -77,6 +77,104 @@ fn products_equal_their_bodies_on_every_vector_unit() {
             on_interpreter(|| assert_close(&Tensor::new(actual), &expected, 1e-4));
         }
     });
+}
+
+/// Whole numbers with a peak of 127 in each 16, times a power of two for each 32. No rounding changes them.
+fn round_activations(rows: usize, len: usize) -> Tensor {
+    let element = |row: usize, i: usize| {
+        let code = if (i + row) % 16 == 5 { 127 } else { (i * i + 31 * row) % 128 };
+        code as f32 * [1.0, -1.0, -1.0][i % 3] * 0.5f32.powi(7 + ((i / 32 + row) % 4) as i32)
+    };
+    Tensor::from_slice(&Vec::from_iter((0..rows * len).map(|at| element(at / len, at % len))), [rows, len])
+}
+
+#[test]
+fn products_that_may_round_equal_their_bodies_where_rounding_changes_nothing() {
+    let units = unit_runtimes_with(|config| config.matmul_precision = MatmulPrecision::Int8);
+    for_cases(4, (5..140usize, 1..110usize, 1..900usize), |(rows, outputs, half_inputs)| {
+        let compute = || {
+            let mut all = vec![weights(&[outputs, 2 * half_inputs]).cast(DType::BF16)];
+            all.push(weights(&[outputs, 2 * half_inputs + 1]).cast(DType::BF16));
+            let shape =
+                |format: Quantization| [outputs, (2 * half_inputs).next_multiple_of(format.block_len())];
+            all.extend(FORMATS.map(|it| weights(&shape(it)).quantize(it).unwrap()));
+            mark_step().unwrap();
+            let product = |stored: &Tensor| {
+                round_activations(rows, stored.size(1)).linear(&stored.cast(DType::F32), None)
+            };
+            let results = Vec::from_iter(all.iter().map(product));
+            mark_step().unwrap();
+            Vec::from_iter(results.iter().flat_map(|result| result.to_vec::<f64>().unwrap()))
+        };
+        let expected = on_xla_with(|config| config.kernels = false, |_| compute());
+        for actual in units.iter().map(|unit| unit.enter(compute)) {
+            on_interpreter(|| assert_close(&Tensor::new(actual), &expected, 1e-4));
+        }
+    });
+}
+
+#[test]
+fn activations_are_rounded_only_if_allowed_and_then_to_the_nearest() {
+    use MatmulPrecision::{Bf16, F32, Int8};
+    // A product with the identity shows each activation as the kernel saw it.
+    let seen = |precision, format: Option<Quantization>| {
+        let compute = |_: &_| {
+            let eye = Tensor::eye(256);
+            let stored = format.map_or(eye.cast(DType::BF16), |it| eye.quantize(it).unwrap());
+            let x = weights(&[20, 256]);
+            mark_step().unwrap();
+            let seen = x.linear(&stored.cast(DType::F32), None) / stored.i((0, 0)).item::<f32>().unwrap();
+            let peaks = x.abs().reshape([20, 8, 32]).max(-1).unsqueeze(-1);
+            value(&((seen - &x).abs().reshape([20, 8, 32]) / peaks).max(..))
+        };
+        on_xla_with(|config| config.matmul_precision = precision, compute)
+    };
+    let [has_bytes, has_pairs] = narrow_instructions();
+    for (precision, format, half_step) in [
+        (F32, None, None),
+        (Bf16, None, has_pairs.then_some(1.0 / 256.0)),
+        (Bf16, Some(Q8_0), None),
+        (Int8, Some(Q8_0), has_bytes.then_some(0.5 / 127.0)),
+        (Int8, Some(Q6K), has_bytes.then_some(0.5 / 127.0)),
+    ] {
+        let (error, allowed) =
+            (seen(precision, format), half_step.map_or(0.0..1e-6, |it| it / 2.0..it + 1e-5));
+        assert!(allowed.contains(&error), "{precision:?} with {format:?}: {error}");
+    }
+}
+
+/// Whether the kernels multiply bytes here, and pairs of `bf16`.
+fn narrow_instructions() -> [bool; 2] {
+    #[cfg(target_arch = "x86_64")]
+    return [
+        is_x86_feature_detected!("avx512vnni"),
+        is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a"),
+    ];
+    #[cfg(not(target_arch = "x86_64"))]
+    [false; 2]
+}
+
+#[test]
+fn rounding_activations_keeps_their_range_and_hides_nothing_that_is_not_finite() {
+    let check = |_: &_| {
+        let ones = Tensor::ones([3, 256]);
+        for stored in FORMATS.map(|it| ones.quantize(it).unwrap()).into_iter().chain([ones.cast(DType::BF16)])
+        {
+            let firsts = [0.0, 1e-30, -1e30, f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
+            let x = Tensor::zeros([6, 256]).slice_update(1, 0, &Tensor::new(firsts).unsqueeze(1));
+            mark_step().unwrap();
+            let seen = values(&x.linear(&stored.cast(DType::F32), None).i((.., 0)));
+            for (first, seen) in firsts.map(f64::from).into_iter().zip(seen) {
+                let is_kept = if first.is_finite() {
+                    (seen - first).abs() <= 0.01 * first.abs()
+                } else {
+                    !seen.is_finite()
+                };
+                assert!(is_kept, "{first} became {seen} with {:?}", stored.quantization());
+            }
+        }
+    };
+    on_xla_with(|config| config.matmul_precision = MatmulPrecision::Int8, check);
 }
 
 #[test]

@@ -87,12 +87,12 @@ impl Handler for Linear {
 
     unsafe fn call(frame: &Frame) -> Outcome {
         let (description, [x, weights, result]) = unpack(frame);
-        let kernel::Linear { decoding, product } = bytemuck::from_bytes(description);
+        let kernel::Linear { decoding, product, may_round } = bytemuck::from_bytes(description);
         let (unit, weights, len) = encoded(decoding, weights, 0)?;
         let fits = bounds::product_fits(product, &[], [x.floats(), len, result.floats()]);
         require(fits && product.reads_whole_blocks(weights.encoding))?;
         // SAFETY: the description fits these arrays.
-        unsafe { kernels::linear(frame, unit, product, weights, [x, result].map(address)) };
+        unsafe { kernels::linear(frame, unit, product, *may_round == 1, weights, [x, result].map(address)) };
         Ok(())
     }
 }

@@ -2,8 +2,8 @@
 
 use super::call::Claim;
 use crate::ir::{Graph, Id, Indexing, Op};
-use crate::target::Target;
 use crate::target::kernel::{self, Decoding, Encoding, Linear, Product};
+use crate::target::{MatmulPrecision, Target};
 use crate::types::DType;
 
 /// So many `f32`s fit in a core's second cache. A model that multiplies single rows has many layers, and so leaves less for each.
@@ -44,6 +44,16 @@ fn is_streamed(graph: &Graph, weights: Id, Product { rows, columns, depth, .. }:
         && (rows.size == 1 || rows.size.min(depth.size) >= MIN_PANEL_USES)
 }
 
+fn may_round(graph: &Graph, target: &Target, x: Id, weights: Encoding) -> bool {
+    match weights {
+        Encoding::Bf16 => {
+            target.precision.allows_bf16() || source(graph, x).is_some_and(|it| it.1 == weights)
+        }
+        Encoding::Blocks(_) => target.precision == MatmulPrecision::Int8,
+        Encoding::F32 | Encoding::F16 => false,
+    }
+}
+
 fn decoding(target: &Target, encoding: Encoding) -> Decoding {
     Decoding { unit: target.widest_unit as usize, encoding: encoding.number() }
 }
@@ -55,7 +65,8 @@ pub fn linear(graph: &Graph, target: &Target, product: Product, [a, b]: [Id; 2])
             let source = source(graph, weights)
                 .or(is_streamed(graph, weights, &product).then_some((weights, Encoding::F32)));
             let (stored, encoding) = source.filter(|it| product.reads_whole_blocks(it.1))?;
-            Some((Linear { decoding: decoding(target, encoding), product }, [x, stored]))
+            let may_round = may_round(graph, target, x, encoding).into();
+            Some((Linear { decoding: decoding(target, encoding), product, may_round }, [x, stored]))
         });
     let (description, operands) = candidates.max_by_key(|(it, _)| it.product.columns.size)?;
     target

@@ -1,7 +1,6 @@
 //! Reads weights in any [`Encoding`] as `f32`s, 32 at a time. `tensor/quantize/decode.rs` defines the block formats.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 
 use half::f16;
 
@@ -13,14 +12,17 @@ use crate::types::Quantization;
 /// The weights that are decoded together.
 pub const GROUP: usize = 2 * LANES;
 /// A core's own prefetcher stops at each page, and keeps too few lines on their way to use the memory's bandwidth.
-const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 4096;
 
 /// Every `f16`. Looking a scale up is a load, where converting it would take the ports that decoding is short of.
-type Halves = [f32; 1 << 16];
-static HALVES: LazyLock<Box<Halves>> = LazyLock::new(|| {
-    let all = Box::from_iter((0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f32()));
-    all.try_into().expect("there is one for each")
-});
+static HALVES: [f32; 1 << 16] = {
+    let (mut all, mut bits) = ([0.0; _], 0);
+    while bits < all.len() {
+        all[bits] = f16::from_bits(bits as u16).to_f32_const();
+        bits += 1;
+    }
+    all
+};
 
 /// Rows of weights. They start, and end, at whole blocks.
 #[derive(Clone, Copy)]
@@ -70,13 +72,19 @@ trait Sink<V> {
     unsafe fn take(&mut self, row: usize, columns: Range<usize>, weights: [V; 2]);
 }
 
-/// Each row prefetches what lies `ahead` of it.
+/// For one of so many streams of weights, which is about to read `len` bytes.
+#[inline(always)]
+pub unsafe fn prefetch<V: Vector, const STREAMS: usize>(bytes: *const u8, len: usize) {
+    for line in 0..len.div_ceil(64) {
+        V::prefetch(bytes.wrapping_add(PREFETCH_BYTES / STREAMS + 64 * line));
+    }
+}
+
 #[inline(always)]
 unsafe fn read<V: Vector, const COUNT: usize>(
     encoding: Encoding,
     starts: [*const u8; COUNT],
-    [len, ahead]: [usize; 2],
-    halves: &Halves,
+    len: usize,
     sink: &mut impl Sink<V>,
 ) {
     let (block_len, block_bytes) = encoding.block();
@@ -85,15 +93,13 @@ unsafe fn read<V: Vector, const COUNT: usize>(
     for index in 0..whole {
         for (row, start) in starts.iter().enumerate() {
             let bytes = start.add(index * span_bytes);
-            for line in 0..span_bytes.div_ceil(64) {
-                V::prefetch(bytes.wrapping_add(ahead + 64 * line));
-            }
+            prefetch::<V, COUNT>(bytes, span_bytes);
             // With its number as a constant, a group's shifts and places are too. LLVM leaves such a loop rolled.
             macro_rules! groups {
                 ($($number:literal)*) => {$(
                     if $number < span / GROUP {
                         let column = index * span + $number * GROUP;
-                        sink.take(row, column..column + GROUP, group(encoding, bytes, $number, halves));
+                        sink.take(row, column..column + GROUP, group(encoding, bytes, $number));
                     }
                 )*};
             }
@@ -106,38 +112,53 @@ unsafe fn read<V: Vector, const COUNT: usize>(
             padded
                 .as_mut_ptr()
                 .copy_from_nonoverlapping(start.add(whole * span_bytes), len % span * block_bytes);
-            sink.take(row, whole * span..len, group(encoding, padded.as_ptr(), 0, halves));
+            sink.take(row, whole * span..len, group(encoding, padded.as_ptr(), 0));
         }
     }
 }
 
+/// A block's `f16`.
+#[inline(always)]
+pub unsafe fn scale_at(bytes: *const u8) -> f32 {
+    HALVES[usize::from(bytes.cast::<u16>().read_unaligned())]
+}
+
+#[inline(always)]
+pub unsafe fn q4k_scale_and_offset(block: *const u8, number: usize) -> [f32; 2] {
+    let factor = |side: usize| {
+        let (first, low) = (*block.add(4 + 4 * side + number % 4), *block.add(12 + number % 4));
+        let code = if number < 4 { first & 63 } else { (low >> (4 * side) & 15) | (first >> 6) << 4 };
+        f32::from(code) * scale_at(block.add(2 * side))
+    };
+    [factor(0), -factor(1)]
+}
+
+#[inline(always)]
+pub unsafe fn q6k_scale(block: *const u8, run: usize) -> f32 {
+    f32::from(*block.add(192 + run) as i8) * scale_at(block.add(208))
+}
+
 /// The group with this number, of the block at `bytes`.
 #[inline(always)]
-unsafe fn group<V: Vector>(encoding: Encoding, bytes: *const u8, number: usize, halves: &Halves) -> [V; 2] {
-    let half = |at: usize| halves[usize::from(bytes.add(at).cast::<u16>().read_unaligned())];
+unsafe fn group<V: Vector>(encoding: Encoding, bytes: *const u8, number: usize) -> [V; 2] {
     match encoding {
         Encoding::F32 => [V::load(bytes.cast()), V::load(bytes.add(4 * LANES).cast())],
         Encoding::F16 => [V::from_f16(bytes), V::from_f16(bytes.add(2 * LANES))],
         Encoding::Bf16 => [V::from_bf16(bytes), V::from_bf16(bytes.add(2 * LANES))],
         Encoding::Blocks(Quantization::Q8_0) => {
-            let scale = V::splat(half(0));
+            let scale = V::splat(scale_at(bytes));
             [V::from_i8(bytes.add(2)).mul(scale), V::from_i8(bytes.add(2 + LANES)).mul(scale)]
         }
         Encoding::Blocks(Quantization::Q4_0) => {
-            let (codes, scale) = (bytes.add(2), half(0));
+            let (codes, scale) = (bytes.add(2), scale_at(bytes));
             [
                 V::from_nibbles(codes, false, scale, -8.0, -0.0),
                 V::from_nibbles(codes, true, scale, -8.0, -0.0),
             ]
         }
         Encoding::Blocks(Quantization::Q4K) => {
-            let factor = |side: usize| {
-                let (first, low) = (*bytes.add(4 + 4 * side + number % 4), *bytes.add(12 + number % 4));
-                let code = if number < 4 { first & 63 } else { (low >> (4 * side) & 15) | (first >> 6) << 4 };
-                f32::from(code) * half(2 * side)
-            };
             let (codes, is_high) = (bytes.add(16 + number / 2 * GROUP), number % 2 == 1);
-            let (scale, offset) = (factor(0), -factor(1));
+            let [scale, offset] = q4k_scale_and_offset(bytes, number);
             [
                 V::from_nibbles(codes, is_high, scale, 0.0, offset),
                 V::from_nibbles(codes.add(LANES), is_high, scale, 0.0, offset),
@@ -153,8 +174,7 @@ unsafe fn group<V: Vector>(encoding: Encoding, bytes: *const u8, number: usize, 
                     .mul_add(V::splat([16.0, 4.0, 1.0, 0.25][quarter]), V::splat(-32.0));
                 let codes = V::from_masked(low.add(run * LANES), 15 << (quarter / 2 * 4))
                     .mul_add(V::splat([1.0, 0.0625][quarter / 2]), top);
-                *weights =
-                    codes.mul(V::splat(f32::from(*bytes.add(192 + 2 * number + run) as i8) * half(208)));
+                *weights = codes.mul(V::splat(q6k_scale(bytes, 2 * number + run)));
             }
             runs
         }
@@ -180,10 +200,9 @@ on_unit! {
     /// # Safety
     /// Both must have these rows and columns, and the rows of `to` must be dense.
     pub unsafe fn decode<V>(sizes: [usize; 2], from: Rows, to: Matrix) {
-        let halves = &**HALVES;
         specialized!(from => for row in 0..sizes[0] {
             let mut store = Store(to.at(row, 0).start.0);
-            read::<V, 1>(from.encoding, [from.at(row, 0).start], [sizes[1], PREFETCH_BYTES], halves, &mut store);
+            read::<V, 1>(from.encoding, [from.at(row, 0).start], sizes[1], &mut store);
         })
     }
 }
@@ -210,18 +229,19 @@ on_unit! {
     /// # Safety
     /// All must have those sizes, with the rows of `x` dense and padded to whole groups with zeros.
     pub unsafe fn dots<V>(sizes: [usize; 3], x: Matrix, weights: Rows, result: Matrix) {
-        let ([rows, columns, depth], halves) = (sizes, &**HALVES);
-        let ahead = PREFETCH_BYTES.max(weights.at(DOTS, 0).start.addr().saturating_sub(weights.start.addr()));
-        specialized!(weights => for first in (0..columns).step_by(DOTS) {
+        let [rows, columns, depth] = sizes;
+        // Each sum has a run of columns to itself, so that its weights are one stream, however short their rows are.
+        let run = columns.div_ceil(DOTS);
+        specialized!(weights => for step in 0..run {
             // Past the end, the last column is done again.
-            let own: [usize; DOTS] = std::array::from_fn(|index| (first + index).min(columns - 1));
+            let own: [usize; DOTS] = std::array::from_fn(|index| (index * run + step).min(columns - 1));
             let mut starts = [weights.start; DOTS];
             for index in 0..DOTS {
                 starts[index] = weights.at(own[index], 0).start;
             }
             for row in 0..rows {
                 let mut dots = Dots { x: x.at(row, 0).start.0, sums: [V::splat(0.0); DOTS] };
-                read(weights.encoding, starts, [depth, ahead], halves, &mut dots);
+                read(weights.encoding, starts, depth, &mut dots);
                 for (column, sum) in own.into_iter().zip(dots.sums) {
                     *result.at(row, column).start.0 = sum.sum();
                 }

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use super::encoded::{GROUP, Rows, decode, dots};
 use super::matrix::{Address, Matrix};
+#[cfg(target_arch = "x86_64")]
+use super::narrow::{Bytes, Pairs};
 use super::pool::{Pace, Pool, share, share_at};
 use super::tile::{Scratch, copy, multiply};
 use super::vector::{Available, LANES};
@@ -20,6 +22,36 @@ const PANEL_LEN: usize = 768;
 /// Reading a weight from memory takes about as long as this many multiplications.
 const WORK_PER_WEIGHT: usize = 32;
 
+/// How both operands of a product are put in the 32-bit words that a tile multiplies.
+pub trait Packing: Copy + Sync {
+    /// How many words hold so many numbers. It is never more.
+    fn words(self, depth: usize) -> usize;
+    /// In place, down the columns of a matrix with these sizes.
+    unsafe fn pack_activations(self, _sizes: [usize; 2], _x: Matrix) {}
+    /// Along the rows, as for [`decode`].
+    unsafe fn pack_weights(self, sizes: [usize; 2], from: Rows, to: Matrix);
+    /// As for [`multiply`], with a depth in words.
+    unsafe fn multiply(self, sizes: [usize; 3], matrices: [Matrix; 3], adds: bool);
+}
+
+/// A word is an `f32`.
+#[derive(Clone, Copy)]
+struct Widened(Available);
+
+impl Packing for Widened {
+    fn words(self, depth: usize) -> usize {
+        depth
+    }
+
+    unsafe fn pack_weights(self, sizes: [usize; 2], from: Rows, to: Matrix) {
+        decode(self.0, sizes, from, to);
+    }
+
+    unsafe fn multiply(self, sizes: [usize; 3], matrices: [Matrix; 3], adds: bool) {
+        multiply(self.0, sizes, matrices, adds);
+    }
+}
+
 struct Linear<'a> {
     pool: &'a dyn Pool,
     unit: Available,
@@ -35,6 +67,7 @@ pub unsafe fn linear(
     pool: &dyn Pool,
     unit: Available,
     product: &Product,
+    may_round: bool,
     weights: Rows,
     [x, result]: [Address; 2],
 ) {
@@ -53,7 +86,8 @@ pub unsafe fn linear(
     };
     match is_by_depth {
         true if rows.size <= MAX_DOTTED_ROWS && depth.size <= LANES * MAX_RUN => linear.by_dots(),
-        true => linear.with_rows_in_lanes(),
+        true if may_round => linear.rounded(),
+        true => linear.with_rows_in_lanes(Widened(unit)),
         false => linear.with_columns_in_lanes(),
     }
 }
@@ -77,18 +111,31 @@ impl Linear<'_> {
         let mut scratch = Scratch::default();
         let x = scratch.zeros(rows, depth.next_multiple_of(GROUP));
         copy(unit, [rows, depth], self.x, x);
-        // Long runs keep the prefetching useful, and a few for each thread let one start late.
+        // Long runs keep the prefetching useful, and two for each thread let one start late.
         self.share_columns(
             Pace::Burst,
-            columns.div_ceil(4 * self.pool.threads()).next_multiple_of(LANES),
+            columns.div_ceil(2 * self.pool.threads()).next_multiple_of(LANES),
             |own| {
                 dots(unit, [rows, own.len(), depth], x, weights.at(own.start, 0), result.at(0, own.start));
             },
         );
     }
 
+    /// Where the processor has no faster way, nothing is rounded.
+    unsafe fn rounded(&self) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(pairs) = Pairs::new(self.unit, self.weights, self.sizes[2]) {
+            return self.with_rows_in_lanes(pairs);
+        } else if let Some(bytes) = Bytes::<GROUP>::new(self.unit, self.weights) {
+            return self.with_rows_in_lanes(bytes);
+        } else if let Some(bytes) = Bytes::<{ GROUP / 2 }>::new(self.unit, self.weights) {
+            return self.with_rows_in_lanes(bytes);
+        }
+        self.with_rows_in_lanes(Widened(self.unit));
+    }
+
     /// For weights that are `[columns, depth]`, as a layer's are. It computes the result transposed.
-    unsafe fn with_rows_in_lanes(&self) {
+    unsafe fn with_rows_in_lanes(&self, packing: impl Packing) {
         let &Linear { unit, sizes: [rows, _, depth], x, weights, result, .. } = self;
         let (mut scratch, bands, lanes) = (Scratch::default(), rows.div_ceil(BAND), rows.min(BAND));
         let transposed = scratch.matrix(bands * depth, lanes);
@@ -98,17 +145,20 @@ impl Linear<'_> {
                 to.start.0.write_bytes(0, depth * to.strides[0] as usize);
             }
             copy(unit, [len, depth], x.at(band * BAND, 0), to.transposed());
+            packing.pack_activations([depth, len], to);
         });
         self.share_columns(Pace::Single, PANEL_ROWS, |own| {
             let [mut panel, mut sums] = <[Scratch; 2]>::default();
-            let (panel, sums) =
-                (panel.matrix(own.len(), PANEL_LEN + LANES), sums.matrix(bands * own.len(), lanes));
+            let (panel, sums) = (
+                panel.matrix(own.len(), packing.words(PANEL_LEN) + LANES),
+                sums.matrix(bands * own.len(), lanes),
+            );
             for run in pieces(depth, PANEL_LEN) {
-                decode(unit, [own.len(), run.len()], weights.at(own.start, run.start), panel);
+                packing.pack_weights([own.len(), run.len()], weights.at(own.start, run.start), panel);
+                let [first, words] = [run.start, run.len()].map(|it| packing.words(it));
                 for (band, rows) in pieces(rows, BAND).enumerate() {
-                    let (x, sums) =
-                        (transposed.at(band * depth + run.start, 0), sums.at(band * own.len(), 0));
-                    multiply(unit, [own.len(), rows.len(), run.len()], [panel, x, sums], run.start > 0);
+                    let (x, sums) = (transposed.at(band * depth + first, 0), sums.at(band * own.len(), 0));
+                    packing.multiply([own.len(), rows.len(), words], [panel, x, sums], run.start > 0);
                     if run.end == depth {
                         copy(
                             unit,

@@ -22,6 +22,9 @@ mod encoded;
 mod factor;
 #[allow(unsafe_op_in_unsafe_fn)]
 mod linear;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_op_in_unsafe_fn)]
+mod narrow;
 #[allow(unsafe_op_in_unsafe_fn)]
 mod softmax;
 #[allow(unsafe_op_in_unsafe_fn)]

@@ -35,32 +35,65 @@ impl Scratch {
     }
 }
 
+/// What the 32-bit words of a product's operands hold.
+pub trait Factors<V: Vector>: Sized {
+    /// How many of them along the depth belong together.
+    const WORDS: usize = 1;
+
+    unsafe fn mul_add(left: V, right: V, sum: V) -> V;
+
+    /// Adds the product of the first `WORDS` columns of `a` and rows of `b`.
+    #[inline(always)]
+    unsafe fn add_run<const ROWS: usize, const WIDTH: usize>(
+        sums: &mut [[V; WIDTH]; ROWS],
+        a: Matrix,
+        b: Matrix,
+    ) {
+        add_outer_product::<V, Self, ROWS, WIDTH>(sums, a, b);
+    }
+}
+
+pub struct Floats;
+
+impl<V: Vector> Factors<V> for Floats {
+    #[inline(always)]
+    unsafe fn mul_add(left: V, right: V, sum: V) -> V {
+        left.mul_add(right, sum)
+    }
+}
+
 on_unit! {
     /// Sets `c` to `a @ b`, or with `adds` adds that to it. The sizes are the rows, the columns and the depth.
     ///
     /// # Safety
     /// The matrices must have those sizes, with the rows of `b` and `c` dense and padded to whole vectors.
     pub unsafe fn multiply<V>(sizes: [usize; 3], matrices: [Matrix; 3], adds: bool) {
-        let ([rows, columns, depth], [a, b, c]) = (sizes, matrices);
-        let mut column = 0;
-        while column < columns {
-            let width = 1 << (columns - column).div_ceil(LANES).min(V::TILE_WIDTH).ilog2();
-            for first in (0..depth.max(1)).step_by(DEPTH_RUN) {
-                let parts = [a.at(0, first), b.at(first, column), c.at(0, column)];
-                let (len, adds) = (DEPTH_RUN.min(depth - first), adds || first > 0);
-                match width {
-                    4 if V::TILE_WIDTH >= 4 => strip::<V, 4>(rows, len, parts, adds),
-                    2 if V::TILE_WIDTH >= 2 => strip::<V, 2>(rows, len, parts, adds),
-                    _ => strip::<V, 1>(rows, len, parts, adds),
-                }
+        multiply_as::<V, Floats>(sizes, matrices, adds);
+    }
+}
+
+/// As [`multiply`], with a depth in words.
+#[inline(always)]
+pub unsafe fn multiply_as<V: Vector, F: Factors<V>>(sizes: [usize; 3], [a, b, c]: [Matrix; 3], adds: bool) {
+    let ([rows, columns, depth], run) = (sizes, DEPTH_RUN - DEPTH_RUN % F::WORDS);
+    let mut column = 0;
+    while column < columns {
+        let width = 1 << (columns - column).div_ceil(LANES).min(V::TILE_WIDTH).ilog2();
+        for first in (0..depth.max(1)).step_by(run) {
+            let parts = [a.at(0, first), b.at(first, column), c.at(0, column)];
+            let (len, adds) = (run.min(depth - first), adds || first > 0);
+            match width {
+                4 if V::TILE_WIDTH >= 4 => strip::<V, F, 4>(rows, len, parts, adds),
+                2 if V::TILE_WIDTH >= 2 => strip::<V, F, 2>(rows, len, parts, adds),
+                _ => strip::<V, F, 1>(rows, len, parts, adds),
             }
-            column += width * LANES;
         }
+        column += width * LANES;
     }
 }
 
 #[inline(always)]
-unsafe fn strip<V: Vector, const WIDTH: usize>(
+unsafe fn strip<V: Vector, F: Factors<V>, const WIDTH: usize>(
     rows: usize,
     depth: usize,
     [a, b, c]: [Matrix; 3],
@@ -70,32 +103,23 @@ unsafe fn strip<V: Vector, const WIDTH: usize>(
     while row < rows {
         let parts = [a.at(row, 0), b, c.at(row, 0)];
         row += match rows - row {
-            6 | 7 | 9.. => tile::<V, 6, WIDTH>(depth, parts, adds),
-            4.. => tile::<V, 4, WIDTH>(depth, parts, adds),
-            _ => tile::<V, 1, WIDTH>(depth, parts, adds),
+            6 | 7 | 9.. => tile::<V, F, 6, WIDTH>(depth, parts, adds),
+            4.. => tile::<V, F, 4, WIDTH>(depth, parts, adds),
+            _ => tile::<V, F, 1, WIDTH>(depth, parts, adds),
         };
     }
 }
 
 /// Gives the number of rows done.
 #[inline(always)]
-unsafe fn tile<V: Vector, const ROWS: usize, const WIDTH: usize>(
+unsafe fn tile<V: Vector, F: Factors<V>, const ROWS: usize, const WIDTH: usize>(
     depth: usize,
     [a, b, c]: [Matrix; 3],
     adds: bool,
 ) -> usize {
     let mut sums = [[V::splat(0.0); WIDTH]; ROWS];
-    for step in 0..depth {
-        let mut right = [V::splat(0.0); WIDTH];
-        for (column, right) in right.iter_mut().enumerate() {
-            *right = V::load(b.at(step, 0).start.0.add(column * LANES));
-        }
-        for (row, sums) in sums.iter_mut().enumerate() {
-            let left = V::splat(*a.at(row, step).start.0);
-            for column in 0..WIDTH {
-                sums[column] = left.mul_add(right[column], sums[column]);
-            }
-        }
+    for run in 0..depth / F::WORDS {
+        F::add_run(&mut sums, a.at(0, run * F::WORDS), b.at(run * F::WORDS, 0));
     }
     for (row, sums) in sums.iter().enumerate() {
         for (column, &sum) in sums.iter().enumerate() {
@@ -104,6 +128,25 @@ unsafe fn tile<V: Vector, const ROWS: usize, const WIDTH: usize>(
         }
     }
     ROWS
+}
+
+/// That of the first column of `a` and the first row of `b`.
+#[inline(always)]
+pub unsafe fn add_outer_product<V: Vector, F: Factors<V>, const ROWS: usize, const WIDTH: usize>(
+    sums: &mut [[V; WIDTH]; ROWS],
+    a: Matrix,
+    b: Matrix,
+) {
+    let mut right = [V::splat(0.0); WIDTH];
+    for (column, right) in right.iter_mut().enumerate() {
+        *right = V::load(b.start.0.add(column * LANES));
+    }
+    for (row, sums) in sums.iter_mut().enumerate() {
+        let left = V::splat(*a.at(row, 0).start.0);
+        for column in 0..WIDTH {
+            sums[column] = F::mul_add(left, right[column], sums[column]);
+        }
+    }
 }
 
 on_unit! {

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use super::lanes::Vector;
 
 #[derive(Clone, Copy)]
-pub struct Avx512(__m512);
+pub struct Avx512(pub __m512);
 
 #[derive(Clone, Copy)]
 pub struct Avx2([__m256; 2]);
