@@ -92,9 +92,9 @@ impl Conversation<'_> {
         loop {
             let rest = &tokens[self.tokens.len()..];
             let padded = if rest.len() == 1 { 1 } else { PIECES[usize::from(rest.len() < PIECES[0])] };
-            let mut piece = Vec::from_iter(rest.iter().take(padded).copied());
+            let mut piece = Vec::from_iter(rest.iter().take(padded).map(|&token| i64::from(token)));
             let last = piece.len() - 1;
-            self.tokens.extend(&piece);
+            self.tokens.extend(&tokens[self.tokens.len()..][..piece.len()]);
             piece.resize(padded, 0);
             let state = self.model.states(&Tensor::new([piece]), &mut self.caches).narrow(1, last, 1);
             self.truncate(self.tokens.len());
@@ -107,27 +107,52 @@ impl Conversation<'_> {
         }
     }
 
-    fn next_token(&mut self, tokens: &[u32], sampler: Sampler) -> Result<u32> {
-        let token = sampler.sample(&self.logits_after(tokens)?);
+    /// Gives `each` the next `count` tokens after `prompt`, or as many as it returns `true` for.
+    fn generate(
+        &mut self,
+        prompt: &[u32],
+        count: usize,
+        sampler: Sampler,
+        mut each: impl FnMut(u32) -> Result<bool>,
+    ) -> Result<()> {
+        let mut sampled = sampler.sample(&self.logits_after(prompt)?);
         mark_step()?;
-        token.item::<i64>()?.try_into().context("the model gave NaN; its weights may be damaged")
+        for left in (0..count).rev() {
+            // The next step is recorded and queued while this token's still runs.
+            let next = (left > 0 && self.tokens.len() < self.context).then(|| {
+                let state = self.model.states(&sampled.reshape([1, 1]), &mut self.caches);
+                sampler.sample(&self.model.logits(&state).reshape(-1))
+            });
+            mark_step()?;
+            let token = sampled
+                .item::<i64>()?
+                .try_into()
+                .context("the model gave NaN; its weights may be damaged")?;
+            self.tokens.extend(next.is_some().then_some(token));
+            if !each(token)? || left == 0 {
+                break;
+            }
+            sampled = next.with_context(|| {
+                format!("the text has filled the context of {}; see --context", self.context)
+            })?;
+        }
+        Ok(())
     }
 
     /// Prints it as it comes.
-    fn answer(&mut self, mut tokens: Vec<u32>, text: &Text, options: &Options) -> Result<String> {
+    fn answer(&mut self, prompt: &[u32], text: &Text, options: &Options) -> Result<String> {
         let sampler =
             Sampler::new().temperature(options.temperature).top_k(options.top_k).top_p(options.top_p);
         let (mut stream, mut answer) = (text.tokenizer.decode_stream(true), String::new());
-        for _ in 0..options.tokens {
-            let token = self.next_token(&tokens, sampler)?;
+        self.generate(prompt, options.tokens, sampler, |token| {
             if text.stops.contains(&token) {
-                break;
+                return Ok(false);
             }
-            tokens.push(token);
             let piece = stream.step(token).map_err(|error| anyhow!(error))?.unwrap_or_default();
             write!(std::io::stdout(), "{piece}").and_then(|()| std::io::stdout().flush())?;
             answer += &piece;
-        }
+            Ok(true)
+        })?;
         writeln!(std::io::stdout())?;
         Ok(answer)
     }
@@ -140,7 +165,8 @@ fn chat(model: &Llama, text: &Text, options: &Options) -> Result<()> {
     let mut answer = |line: &str| {
         messages.push(json!({ "role": "user", "content": line }));
         let tokens = if options.raw { text.plain(line)? } else { text.chat(&messages)? };
-        messages.push(json!({ "role": "assistant", "content": conversation.answer(tokens, text, options)? }));
+        messages
+            .push(json!({ "role": "assistant", "content": conversation.answer(&tokens, text, options)? }));
         Ok(())
     };
     if let Some(prompt) = &options.prompt {
@@ -177,18 +203,18 @@ fn bench(model: &Llama, name: String) -> Result<()> {
     let tokens = Vec::from_iter((0..512).map(|index| (index * 7919 % model.vocabulary()) as u32));
     let (mut conversation, greedy) =
         (Conversation::new(model, tokens.len()), Sampler::new().temperature(0.0));
-    let mut rate = |lens: std::ops::RangeInclusive<usize>| {
+    let mut rate = |prompt: usize, count: usize| {
         let mut rates = [0.0; 4];
         for rate in &mut rates {
             conversation.truncate(0);
             let start = Instant::now();
-            lens.clone().try_for_each(|len| conversation.next_token(&tokens[..len], greedy).map(drop))?;
-            *rate = *lens.end() as f64 / start.elapsed().as_secs_f64();
+            conversation.generate(&tokens[..prompt], count, greedy, |_| Ok(true))?;
+            *rate = prompt.max(count) as f64 / start.elapsed().as_secs_f64();
         }
         rates[1..].sort_by(f64::total_cmp);
         anyhow::Ok((rates[2] * 10.0).round() / 10.0)
     };
-    let (prefill, decode) = (rate(512..=512)?, rate(1..=128)?);
+    let (prefill, decode) = (rate(512, 1)?, rate(1, 128)?);
     let line = json!({
         "peer": "markstep", "workload": name, "prefill_tok_s": prefill, "decode_tok_s": decode, "peak_mb": support::peak_mb(),
     });
@@ -203,10 +229,14 @@ fn main() -> Result<()> {
     // Prompts are cut into pieces of known lengths, and a single token should never be padded.
     let mut config = markstep::Config::from_env()?;
     config.padding = false;
+    options.source.format = options.bench.or(options.source.format);
+    // As in llama.cpp, unless the model is asked for in full precision.
+    if options.source.format != Some(Format::F32) && std::env::var_os("MARKSTEP_MATMUL_PRECISION").is_none() {
+        config.matmul_precision = markstep::MatmulPrecision::Int8;
+    }
     markstep::Runtime::new(config)?.make_default();
     let weights = options.source.open()?;
     if let Some(format) = options.bench {
-        options.source.format = Some(format);
         let name = options.source.model.rsplit('/').find(|part| !part.is_empty()).unwrap_or_default();
         let family = name.split(['-', '.']).next().unwrap_or_default().to_lowercase();
         let format = format.to_possible_value().expect("none is skipped");
