@@ -1,5 +1,7 @@
 //! Arrays in host memory.
 
+use half::{bf16, f16};
+
 use super::{DType, Element, Error, Number, Result, Type};
 
 /// A dense row-major array of little-endian elements.
@@ -76,7 +78,18 @@ impl Literal {
     }
 
     pub fn cast(&self, dtype: DType) -> Result<Literal> {
-        Literal::from_bits(self.ty.with_dtype(dtype), self.numbers().map(|number| dtype.encode(number)))
+        let (ty, halves) = (self.ty.with_dtype(dtype), self.bytes.as_chunks().0.iter().copied());
+        let bits = |x: f32| u64::from(x.to_bits());
+        // A whole model's weights may be widened, which takes seconds by way of `Number`.
+        match (self.ty.dtype, dtype) {
+            (DType::BF16, DType::F32) => {
+                Literal::from_bits(ty, halves.map(|x| bits(bf16::from_le_bytes(x).into())))
+            }
+            (DType::F16, DType::F32) => {
+                Literal::from_bits(ty, halves.map(|x| bits(f16::from_le_bytes(x).into())))
+            }
+            _ => Literal::from_bits(ty, self.numbers().map(|number| dtype.encode(number))),
+        }
     }
 
     /// The elements as `T`, which must be able to hold any value of this array's dtype.

@@ -91,7 +91,8 @@ fn round_activations(rows: usize, len: usize) -> Tensor {
 #[test]
 fn products_that_may_round_equal_their_bodies_where_rounding_changes_nothing() {
     let units = unit_runtimes_with(|config| config.matmul_precision = MatmulPrecision::Int8);
-    for_cases(4, (5..140usize, 1..110usize, 1..900usize), |(rows, outputs, half_inputs)| {
+    let sizes = (1..5usize, 5..140usize, 1..110usize, 1..900usize);
+    for_cases(4, sizes, |(few_rows, many_rows, outputs, half_inputs)| {
         let compute = || {
             let mut all = vec![weights(&[outputs, 2 * half_inputs]).cast(DType::BF16)];
             all.push(weights(&[outputs, 2 * half_inputs + 1]).cast(DType::BF16));
@@ -100,9 +101,11 @@ fn products_that_may_round_equal_their_bodies_where_rounding_changes_nothing() {
             all.extend(FORMATS.map(|it| weights(&shape(it)).quantize(it).unwrap()));
             mark_step().unwrap();
             let product = |stored: &Tensor| {
-                round_activations(rows, stored.size(1)).linear(&stored.cast(DType::F32), None)
+                [few_rows, many_rows].map(|rows| {
+                    round_activations(rows, stored.size(1)).linear(&stored.cast(DType::F32), None)
+                })
             };
-            let results = Vec::from_iter(all.iter().map(product));
+            let results = Vec::from_iter(all.iter().flat_map(product));
             mark_step().unwrap();
             Vec::from_iter(results.iter().flat_map(|result| result.to_vec::<f64>().unwrap()))
         };
@@ -114,67 +117,118 @@ fn products_that_may_round_equal_their_bodies_where_rounding_changes_nothing() {
 }
 
 #[test]
-fn activations_are_rounded_only_if_allowed_and_then_to_the_nearest() {
-    use MatmulPrecision::{Bf16, F32, Int8};
-    // A product with the identity shows each activation as the kernel saw it.
-    let seen = |precision, format: Option<Quantization>| {
-        let compute = |_: &_| {
-            let eye = Tensor::eye(256);
-            let stored = format.map_or(eye.cast(DType::BF16), |it| eye.quantize(it).unwrap());
-            let x = weights(&[20, 256]);
+fn the_greatest_codes_do_not_overflow_their_sums() {
+    // Each 16 have one weight of -1, so that it is the others that get the greatest code of an unsigned format.
+    let row = |sign: f32| Vec::from_iter((0..256).map(|i| if i % 16 == 0 { -sign } else { sign }));
+    let compute = || {
+        let mut results = Vec::new();
+        for stored in FORMATS.map(|it| Tensor::new([row(1.0), row(-1.0)]).quantize(it).unwrap()) {
             mark_step().unwrap();
-            let seen = x.linear(&stored.cast(DType::F32), None) / stored.i((0, 0)).item::<f32>().unwrap();
-            let peaks = x.abs().reshape([20, 8, 32]).max(-1).unsqueeze(-1);
-            value(&((seen - &x).abs().reshape([20, 8, 32]) / peaks).max(..))
-        };
-        on_xla_with(|config| config.matmul_precision = precision, compute)
+            for copies in [1, 4] {
+                let x = Tensor::cat(vec![Tensor::new([[1f32; 256], [-1.0; 256]]); copies], 0);
+                results.extend(values(&x.linear(&stored, None)));
+            }
+        }
+        results
     };
-    let [has_bytes, has_pairs] = narrow_instructions();
-    for (precision, format, half_step) in [
-        (F32, None, None),
-        (Bf16, None, has_pairs.then_some(1.0 / 256.0)),
-        (Bf16, Some(Q8_0), None),
-        (Int8, Some(Q8_0), has_bytes.then_some(0.5 / 127.0)),
-        (Int8, Some(Q6K), has_bytes.then_some(0.5 / 127.0)),
-    ] {
-        let (error, allowed) =
-            (seen(precision, format), half_step.map_or(0.0..1e-6, |it| it / 2.0..it + 1e-5));
-        assert!(allowed.contains(&error), "{precision:?} with {format:?}: {error}");
+    let expected = on_interpreter(compute);
+    for unit in unit_runtimes_with(|config| config.matmul_precision = MatmulPrecision::Int8) {
+        let actual = unit.enter(compute);
+        on_interpreter(|| assert_close(&Tensor::new(actual), &expected, 1e-5));
     }
 }
 
-/// Whether the kernels multiply bytes here, and pairs of `bf16`.
-fn narrow_instructions() -> [bool; 2] {
+#[test]
+fn activations_are_rounded_only_if_allowed_and_then_to_the_nearest() {
+    use MatmulPrecision::{Bf16, F32, Int8};
+    // A product with the identity shows each activation as the kernel saw it.
+    let seen = |precision, format: Option<Quantization>, rows: usize| {
+        let compute = |_: &_| {
+            let eye = Tensor::eye(256);
+            let stored = format.map_or(eye.cast(DType::BF16), |it| eye.quantize(it).unwrap());
+            let x = weights(&[rows, 256]);
+            mark_step().unwrap();
+            let seen = x.linear(&stored.cast(DType::F32), None) / stored.i((0, 0)).item::<f32>().unwrap();
+            let peaks = x.abs().reshape([rows, 8, 32]).max(-1).unsqueeze(-1);
+            value(&((seen - &x).abs().reshape([rows, 8, 32]) / peaks).max(..))
+        };
+        on_xla_with(|config| config.matmul_precision = precision, compute)
+    };
+    let ([ends_at_avx2, has_vnni, has_pairs], byte) = (narrow_instructions(), 0.5 / 127.0);
+    for (precision, format, rows, half_step) in [
+        (F32, None, 20, None),
+        (F32, Some(Q4_0), 3, None),
+        (Bf16, None, 20, has_pairs.then_some(1.0 / 256.0)),
+        (Bf16, Some(Q4_0), 20, None),
+        (Bf16, Some(Q4_0), 3, None),
+        (Int8, Some(Q8_0), 20, has_vnni.then_some(byte)),
+        (Int8, Some(Q4_0), 20, (has_vnni || ends_at_avx2).then_some(byte)),
+        (Int8, Some(Q6K), 20, (has_vnni || ends_at_avx2).then_some(byte)),
+        (Int8, Some(Q8_0), 3, ends_at_avx2.then_some(byte)),
+    ] {
+        let (error, allowed) =
+            (seen(precision, format, rows), half_step.map_or(0.0..1e-6, |it| it / 2.0..it + 1e-5));
+        assert!(allowed.contains(&error), "{precision:?} with {rows} rows and {format:?}: {error}");
+    }
+}
+
+/// Whether AVX2 is the widest unit here, and whether AVX-512 multiplies bytes, and pairs of `bf16`.
+fn narrow_instructions() -> [bool; 3] {
     #[cfg(target_arch = "x86_64")]
     return [
+        is_x86_feature_detected!("avx2") && !is_x86_feature_detected!("avx512f"),
         is_x86_feature_detected!("avx512vnni"),
         is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a"),
     ];
     #[cfg(not(target_arch = "x86_64"))]
-    [false; 2]
+    [false; 3]
 }
 
 #[test]
 fn rounding_activations_keeps_their_range_and_hides_nothing_that_is_not_finite() {
-    let check = |_: &_| {
+    let check = || {
         let ones = Tensor::ones([3, 256]);
         for stored in FORMATS.map(|it| ones.quantize(it).unwrap()).into_iter().chain([ones.cast(DType::BF16)])
         {
             let firsts = [0.0, 1e-30, -1e30, f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
-            let x = Tensor::zeros([6, 256]).slice_update(1, 0, &Tensor::new(firsts).unsqueeze(1));
-            mark_step().unwrap();
-            let seen = values(&x.linear(&stored.cast(DType::F32), None).i((.., 0)));
-            for (first, seen) in firsts.map(f64::from).into_iter().zip(seen) {
-                let is_kept = if first.is_finite() {
-                    (seen - first).abs() <= 0.01 * first.abs()
-                } else {
-                    !seen.is_finite()
-                };
-                assert!(is_kept, "{first} became {seen} with {:?}", stored.quantization());
+            for firsts in [&firsts[..], &firsts[..3], &firsts[3..]] {
+                let x =
+                    Tensor::zeros([firsts.len(), 256]).slice_update(1, 0, &Tensor::new(firsts).unsqueeze(1));
+                mark_step().unwrap();
+                let seen = values(&x.linear(&stored.cast(DType::F32), None).i((.., 0)));
+                for (first, seen) in firsts.iter().copied().map(f64::from).zip(seen) {
+                    let is_kept = if first.is_finite() {
+                        (seen - first).abs() <= 0.01 * first.abs()
+                    } else {
+                        !seen.is_finite()
+                    };
+                    assert!(is_kept, "{first} became {seen} with {:?}", stored.quantization());
+                }
             }
         }
     };
-    on_xla_with(|config| config.matmul_precision = MatmulPrecision::Int8, check);
+    for unit in unit_runtimes_with(|config| config.matmul_precision = MatmulPrecision::Int8) {
+        unit.enter(check);
+    }
+}
+
+#[test]
+fn every_half_is_read_as_the_same_f32() {
+    fn check<T: markstep::Element + Into<f64>>(from_bits: fn(u16) -> T) {
+        let all = Vec::from_iter((0..=u16::MAX).map(from_bits));
+        let read = Tensor::from_slice(&all, all.len()).to_vec::<f32>().unwrap();
+        assert_eq!(read.len(), all.len());
+        for (half, read) in all.into_iter().map(Into::into).zip(read.into_iter().map(f64::from)) {
+            assert!(
+                half.to_bits() == read.to_bits() || half.is_nan() && read.is_nan(),
+                "{half} became {read}"
+            );
+        }
+    }
+    on_interpreter(|| {
+        check(markstep::f16::from_bits);
+        check(markstep::bf16::from_bits);
+    });
 }
 
 #[test]

@@ -7,7 +7,8 @@
 
 use std::ops::Range;
 
-use super::encoded::{GROUP, Rows, decode, dots};
+use super::dots::dots;
+use super::encoded::{GROUP, Rows, decode};
 use super::linear::MAX_DOTTED_ROWS;
 use super::matrix::{Address, Matrix};
 use super::pool::{Pace, Pool, share, share_at};

@@ -12,7 +12,7 @@ use crate::types::Quantization;
 /// The weights that are decoded together.
 pub const GROUP: usize = 2 * LANES;
 /// A core's own prefetcher stops at each page, and keeps too few lines on their way to use the memory's bandwidth.
-const PREFETCH_BYTES: usize = 4096;
+pub const PREFETCH_BYTES: usize = 4096;
 
 /// Every `f16`. Looking a scale up is a load, where converting it would take the ports that decoding is short of.
 static HALVES: [f32; 1 << 16] = {
@@ -66,8 +66,22 @@ macro_rules! specialized {
     };
 }
 
+/// A loop over a block's groups. With its number as a constant, a group's shifts and places are too, but LLVM leaves it rolled.
+macro_rules! for_each_group {
+    ($number:ident in $count:expr => $body:expr) => {
+        for_each_group!($number, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($number:ident, $count:expr, $body:expr, $($value:literal)*) => {$({
+        let $number = $value;
+        if $number < $count {
+            $body
+        }
+    })*};
+}
+pub(super) use {for_each_group, specialized};
+
 /// Takes the groups of some rows, a column at a time.
-trait Sink<V> {
+pub trait Sink<V> {
     /// Only a row's last may have fewer than a whole `GROUP`, and is then followed by zeros.
     unsafe fn take(&mut self, row: usize, columns: Range<usize>, weights: [V; 2]);
 }
@@ -81,7 +95,7 @@ pub unsafe fn prefetch<V: Vector, const STREAMS: usize>(bytes: *const u8, len: u
 }
 
 #[inline(always)]
-unsafe fn read<V: Vector, const COUNT: usize>(
+pub unsafe fn read<V: Vector, const COUNT: usize>(
     encoding: Encoding,
     starts: [*const u8; COUNT],
     len: usize,
@@ -94,16 +108,11 @@ unsafe fn read<V: Vector, const COUNT: usize>(
         for (row, start) in starts.iter().enumerate() {
             let bytes = start.add(index * span_bytes);
             prefetch::<V, COUNT>(bytes, span_bytes);
-            // With its number as a constant, a group's shifts and places are too. LLVM leaves such a loop rolled.
-            macro_rules! groups {
-                ($($number:literal)*) => {$(
-                    if $number < span / GROUP {
-                        let column = index * span + $number * GROUP;
-                        sink.take(row, column..column + GROUP, group(encoding, bytes, $number));
-                    }
-                )*};
-            }
-            groups!(0 1 2 3 4 5 6 7);
+            let scales = scales::<V>(encoding, bytes);
+            for_each_group!(number in span / GROUP => {
+                let column = index * span + number * GROUP;
+                sink.take(row, column..column + GROUP, group(encoding, bytes, &scales, number));
+            });
         }
     }
     if block_len == 1 && whole * span < len {
@@ -112,45 +121,65 @@ unsafe fn read<V: Vector, const COUNT: usize>(
             padded
                 .as_mut_ptr()
                 .copy_from_nonoverlapping(start.add(whole * span_bytes), len % span * block_bytes);
-            sink.take(row, whole * span..len, group(encoding, padded.as_ptr(), 0));
+            sink.take(row, whole * span..len, group(encoding, padded.as_ptr(), &[0.0; LANES], 0));
         }
     }
 }
 
 /// A block's `f16`.
 #[inline(always)]
-pub unsafe fn scale_at(bytes: *const u8) -> f32 {
+unsafe fn scale_at(bytes: *const u8) -> f32 {
     HALVES[usize::from(bytes.cast::<u16>().read_unaligned())]
 }
 
+/// A block's scales, in order. The eight of `Q4K` are followed by its eight offsets.
 #[inline(always)]
-pub unsafe fn q4k_scale_and_offset(block: *const u8, number: usize) -> [f32; 2] {
-    let factor = |side: usize| {
-        let (first, low) = (*block.add(4 + 4 * side + number % 4), *block.add(12 + number % 4));
-        let code = if number < 4 { first & 63 } else { (low >> (4 * side) & 15) | (first >> 6) << 4 };
-        f32::from(code) * scale_at(block.add(2 * side))
-    };
-    [factor(0), -factor(1)]
-}
-
-#[inline(always)]
-pub unsafe fn q6k_scale(block: *const u8, run: usize) -> f32 {
-    f32::from(*block.add(192 + run) as i8) * scale_at(block.add(208))
+pub unsafe fn scales<V: Vector>(encoding: Encoding, block: *const u8) -> [f32; LANES] {
+    let mut all = [0.0; LANES];
+    match encoding {
+        Encoding::F32 | Encoding::F16 | Encoding::Bf16 => {}
+        Encoding::Blocks(Quantization::Q8_0 | Quantization::Q4_0) => all[0] = scale_at(block),
+        Encoding::Blocks(Quantization::Q4K) => {
+            // Each word has four fields of six bits. The last four scales and minima keep their low bits in the third.
+            let [scales, minima, lows] = block.add(4).cast::<[u32; 3]>().read_unaligned().map(u32::from_le);
+            let last = |first: u32, low: u32| (low & 0x0f0f_0f0f) | (first >> 2 & 0x3030_3030);
+            let codes =
+                [scales & 0x3f3f_3f3f, last(scales, lows), minima & 0x3f3f_3f3f, last(minima, lows >> 4)];
+            all[..LANES / 2].fill(scale_at(block));
+            all[LANES / 2..].fill(-scale_at(block.add(2)));
+            V::from_i8(codes.map(u32::to_le).as_ptr().cast())
+                .mul(V::load(all.as_ptr()))
+                .store(all.as_mut_ptr());
+        }
+        Encoding::Blocks(Quantization::Q6K) => {
+            V::from_i8(block.add(192)).mul(V::splat(scale_at(block.add(208)))).store(all.as_mut_ptr());
+        }
+    }
+    if encoding.block().0 > GROUP {
+        // Filling a vector with one of them is a load while they are in memory, and two shuffles once they are in registers.
+        std::hint::black_box(&mut all);
+    }
+    all
 }
 
 /// The group with this number, of the block at `bytes`.
 #[inline(always)]
-unsafe fn group<V: Vector>(encoding: Encoding, bytes: *const u8, number: usize) -> [V; 2] {
+unsafe fn group<V: Vector>(
+    encoding: Encoding,
+    bytes: *const u8,
+    scales: &[f32; LANES],
+    number: usize,
+) -> [V; 2] {
     match encoding {
         Encoding::F32 => [V::load(bytes.cast()), V::load(bytes.add(4 * LANES).cast())],
         Encoding::F16 => [V::from_f16(bytes), V::from_f16(bytes.add(2 * LANES))],
         Encoding::Bf16 => [V::from_bf16(bytes), V::from_bf16(bytes.add(2 * LANES))],
         Encoding::Blocks(Quantization::Q8_0) => {
-            let scale = V::splat(scale_at(bytes));
+            let scale = V::splat(scales[0]);
             [V::from_i8(bytes.add(2)).mul(scale), V::from_i8(bytes.add(2 + LANES)).mul(scale)]
         }
         Encoding::Blocks(Quantization::Q4_0) => {
-            let (codes, scale) = (bytes.add(2), scale_at(bytes));
+            let (codes, scale) = (bytes.add(2), scales[0]);
             [
                 V::from_nibbles(codes, false, scale, -8.0, -0.0),
                 V::from_nibbles(codes, true, scale, -8.0, -0.0),
@@ -158,7 +187,7 @@ unsafe fn group<V: Vector>(encoding: Encoding, bytes: *const u8, number: usize) 
         }
         Encoding::Blocks(Quantization::Q4K) => {
             let (codes, is_high) = (bytes.add(16 + number / 2 * GROUP), number % 2 == 1);
-            let [scale, offset] = q4k_scale_and_offset(bytes, number);
+            let (scale, offset) = (scales[number], scales[LANES / 2 + number]);
             [
                 V::from_nibbles(codes, is_high, scale, 0.0, offset),
                 V::from_nibbles(codes.add(LANES), is_high, scale, 0.0, offset),
@@ -174,7 +203,7 @@ unsafe fn group<V: Vector>(encoding: Encoding, bytes: *const u8, number: usize) 
                     .mul_add(V::splat([16.0, 4.0, 1.0, 0.25][quarter]), V::splat(-32.0));
                 let codes = V::from_masked(low.add(run * LANES), 15 << (quarter / 2 * 4))
                     .mul_add(V::splat([1.0, 0.0625][quarter / 2]), top);
-                *weights = codes.mul(V::splat(q6k_scale(bytes, 2 * number + run)));
+                *weights = codes.mul(V::splat(scales[2 * number + run]));
             }
             runs
         }
@@ -203,49 +232,6 @@ on_unit! {
         specialized!(from => for row in 0..sizes[0] {
             let mut store = Store(to.at(row, 0).start.0);
             read::<V, 1>(from.encoding, [from.at(row, 0).start], sizes[1], &mut store);
-        })
-    }
-}
-
-/// So many sums side by side hide the time that each addition takes.
-const DOTS: usize = 4;
-
-struct Dots<V> {
-    x: *const f32,
-    sums: [V; DOTS],
-}
-
-impl<V: Vector> Sink<V> for Dots<V> {
-    #[inline(always)]
-    unsafe fn take(&mut self, row: usize, columns: Range<usize>, [first, second]: [V; 2]) {
-        let x = self.x.add(columns.start);
-        self.sums[row] = second.mul_add(V::load(x.add(LANES)), first.mul_add(V::load(x), self.sums[row]));
-    }
-}
-
-on_unit! {
-    /// Sets `result` to `x @ weights.T`, straight from the weights' bytes. The sizes are the rows, the columns and the depth.
-    ///
-    /// # Safety
-    /// All must have those sizes, with the rows of `x` dense and padded to whole groups with zeros.
-    pub unsafe fn dots<V>(sizes: [usize; 3], x: Matrix, weights: Rows, result: Matrix) {
-        let [rows, columns, depth] = sizes;
-        // Each sum has a run of columns to itself, so that its weights are one stream, however short their rows are.
-        let run = columns.div_ceil(DOTS);
-        specialized!(weights => for step in 0..run {
-            // Past the end, the last column is done again.
-            let own: [usize; DOTS] = std::array::from_fn(|index| (index * run + step).min(columns - 1));
-            let mut starts = [weights.start; DOTS];
-            for index in 0..DOTS {
-                starts[index] = weights.at(own[index], 0).start;
-            }
-            for row in 0..rows {
-                let mut dots = Dots { x: x.at(row, 0).start.0, sums: [V::splat(0.0); DOTS] };
-                read(weights.encoding, starts, depth, &mut dots);
-                for (column, sum) in own.into_iter().zip(dots.sums) {
-                    *result.at(row, column).start.0 = sum.sum();
-                }
-            }
         })
     }
 }

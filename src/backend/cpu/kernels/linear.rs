@@ -2,15 +2,18 @@
 
 use std::ops::Range;
 
-use super::encoded::{GROUP, Rows, decode, dots};
+use super::dots::dots;
+use super::encoded::{GROUP, Rows, decode};
 use super::matrix::{Address, Matrix};
 #[cfg(target_arch = "x86_64")]
-use super::narrow::{Bytes, Pairs};
+use super::narrow::{Bytes, Integers, Pairs, RoundedRows};
 use super::pool::{Pace, Pool, share, share_at};
 use super::tile::{Scratch, copy, multiply};
 use super::vector::{Available, LANES};
+#[cfg(target_arch = "x86_64")]
+use super::vector::{Avx2, Avx512};
 use crate::hlo::MAX_RUN;
-use crate::target::kernel::Product;
+use crate::target::kernel::{Encoding, Product};
 
 /// For more rows than this it pays to decode into a panel, and fill a vector's lanes with rows.
 pub const MAX_DOTTED_ROWS: usize = 4;
@@ -28,8 +31,8 @@ pub trait Packing: Copy + Sync {
     fn words(self, depth: usize) -> usize;
     /// In place, down the columns of a matrix with these sizes.
     unsafe fn pack_activations(self, _sizes: [usize; 2], _x: Matrix) {}
-    /// Along the rows, as for [`decode`].
-    unsafe fn pack_weights(self, sizes: [usize; 2], from: Rows, to: Matrix);
+    /// Along the rows, as for [`decode`]. Gives `to`, or the weights themselves if they are such words already.
+    unsafe fn pack_weights(self, sizes: [usize; 2], from: Rows, to: Matrix) -> Matrix;
     /// As for [`multiply`], with a depth in words.
     unsafe fn multiply(self, sizes: [usize; 3], matrices: [Matrix; 3], adds: bool);
 }
@@ -43,8 +46,12 @@ impl Packing for Widened {
         depth
     }
 
-    unsafe fn pack_weights(self, sizes: [usize; 2], from: Rows, to: Matrix) {
+    unsafe fn pack_weights(self, sizes: [usize; 2], from: Rows, to: Matrix) -> Matrix {
+        if from.encoding == Encoding::F32 {
+            return Matrix { start: Address(from.start.cast_mut().cast()), strides: [from.stride, 1] };
+        }
         decode(self.0, sizes, from, to);
+        to
     }
 
     unsafe fn multiply(self, sizes: [usize; 3], matrices: [Matrix; 3], adds: bool) {
@@ -85,7 +92,7 @@ pub unsafe fn linear(
         result: Matrix { start: result, strides: [rows.strides[2], columns.strides[2]] },
     };
     match is_by_depth {
-        true if rows.size <= MAX_DOTTED_ROWS && depth.size <= LANES * MAX_RUN => linear.by_dots(),
+        true if rows.size <= MAX_DOTTED_ROWS && depth.size <= LANES * MAX_RUN => linear.by_dots(may_round),
         true if may_round => linear.rounded(),
         true => linear.with_rows_in_lanes(Widened(unit)),
         false => linear.with_columns_in_lanes(),
@@ -106,19 +113,24 @@ impl Linear<'_> {
         });
     }
 
-    unsafe fn by_dots(&self) {
+    unsafe fn by_dots(&self, may_round: bool) {
         let &Linear { unit, sizes: [rows, columns, depth], weights, result, .. } = self;
         let mut scratch = Scratch::default();
         let x = scratch.zeros(rows, depth.next_multiple_of(GROUP));
         copy(unit, [rows, depth], self.x, x);
         // Long runs keep the prefetching useful, and two for each thread let one start late.
-        self.share_columns(
-            Pace::Burst,
-            columns.div_ceil(2 * self.pool.threads()).next_multiple_of(LANES),
-            |own| {
-                dots(unit, [rows, own.len(), depth], x, weights.at(own.start, 0), result.at(0, own.start));
-            },
-        );
+        let piece = columns.div_ceil(2 * self.pool.threads()).next_multiple_of(LANES);
+        if may_round {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(x) = RoundedRows::new(unit, [rows, depth], x, weights.encoding) {
+                return self.share_columns(Pace::Burst, piece, |own| {
+                    x.dots(own.len(), weights.at(own.start, 0), result.at(0, own.start));
+                });
+            }
+        }
+        self.share_columns(Pace::Burst, piece, |own| {
+            dots(unit, [rows, own.len(), depth], x, weights.at(own.start, 0), result.at(0, own.start));
+        });
     }
 
     /// Where the processor has no faster way, nothing is rounded.
@@ -126,12 +138,26 @@ impl Linear<'_> {
         #[cfg(target_arch = "x86_64")]
         if let Some(pairs) = Pairs::new(self.unit, self.weights, self.sizes[2]) {
             return self.with_rows_in_lanes(pairs);
-        } else if let Some(bytes) = Bytes::<GROUP>::new(self.unit, self.weights) {
-            return self.with_rows_in_lanes(bytes);
-        } else if let Some(bytes) = Bytes::<{ GROUP / 2 }>::new(self.unit, self.weights) {
-            return self.with_rows_in_lanes(bytes);
+        } else if Avx512::is_in(self.unit) {
+            return self.in_bytes::<Avx512>();
+        } else if Avx2::is_in(self.unit) {
+            return self.in_bytes::<Avx2>();
         }
         self.with_rows_in_lanes(Widened(self.unit));
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    unsafe fn in_bytes<V: Integers>(&self) {
+        use crate::types::Quantization::{Q4_0, Q4K, Q6K, Q8_0};
+        use Encoding::Blocks;
+        match self.weights.encoding {
+            Blocks(format @ (Q4_0 | Q4K)) => self.with_rows_in_lanes(Bytes::<V, 4>::new(format)),
+            Blocks(Q6K) => self.with_rows_in_lanes(Bytes::<V, 6>::new(Q6K)),
+            Blocks(Q8_0) if Bytes::<V, 8>::SUMMED_WORDS > 0 => {
+                self.with_rows_in_lanes(Bytes::<V, 8>::new(Q8_0))
+            }
+            _ => self.with_rows_in_lanes(Widened(self.unit)),
+        }
     }
 
     /// For weights that are `[columns, depth]`, as a layer's are. It computes the result transposed.
@@ -154,7 +180,8 @@ impl Linear<'_> {
                 sums.matrix(bands * own.len(), lanes),
             );
             for run in pieces(depth, PANEL_LEN) {
-                packing.pack_weights([own.len(), run.len()], weights.at(own.start, run.start), panel);
+                let panel =
+                    packing.pack_weights([own.len(), run.len()], weights.at(own.start, run.start), panel);
                 let [first, words] = [run.start, run.len()].map(|it| packing.words(it));
                 for (band, rows) in pieces(rows, BAND).enumerate() {
                     let (x, sums) = (transposed.at(band * depth + first, 0), sums.at(band * own.len(), 0));

@@ -17,6 +17,8 @@ mod attention;
 #[allow(unsafe_op_in_unsafe_fn)]
 mod block;
 #[allow(unsafe_op_in_unsafe_fn)]
+mod dots;
+#[allow(unsafe_op_in_unsafe_fn)]
 mod encoded;
 #[allow(unsafe_op_in_unsafe_fn)]
 mod factor;

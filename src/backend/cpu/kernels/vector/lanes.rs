@@ -26,7 +26,6 @@ pub trait Vector: Copy {
     unsafe fn max(self, other: Self) -> Self;
     /// The floats whose exponent fields are the low bits of these.
     unsafe fn shifted_to_exponent(self) -> Self;
-    unsafe fn sum(self) -> f32;
     /// The lanes of the two in turn.
     unsafe fn interleave(self, other: Self) -> [Self; 2];
 

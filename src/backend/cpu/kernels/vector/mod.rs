@@ -9,7 +9,7 @@ mod x86;
 pub use lanes::{LANES, Vector};
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
-pub use x86::{Avx2, Avx512};
+pub(super) use x86::{Avx2, Avx512, halves};
 
 use crate::target::kernel::Unit;
 

@@ -86,11 +86,6 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    unsafe fn sum(self) -> f32 {
-        self.0.iter().sum()
-    }
-
-    #[inline(always)]
     unsafe fn interleave(self, other: Self) -> [Self; 2] {
         [0, LANES / 2]
             .map(|first| each(|i| if i % 2 == 0 { self.0[first + i / 2] } else { other.0[first + i / 2] }))

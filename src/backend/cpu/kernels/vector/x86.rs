@@ -8,7 +8,7 @@ use super::lanes::Vector;
 pub struct Avx512(pub __m512);
 
 #[derive(Clone, Copy)]
-pub struct Avx2([__m256; 2]);
+pub struct Avx2(pub [__m256; 2]);
 
 /// An [`Avx2`] of `$value` for each half.
 macro_rules! halves {
@@ -25,6 +25,7 @@ macro_rules! halves {
         ])
     };
 }
+pub(in super::super) use halves;
 
 impl Vector for Avx512 {
     const TILE_WIDTH: usize = 4;
@@ -106,11 +107,6 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn shifted_to_exponent(self) -> Self {
         Avx512(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
-    }
-
-    #[inline(always)]
-    unsafe fn sum(self) -> f32 {
-        _mm512_reduce_add_ps(self.0)
     }
 
     #[inline(always)]
@@ -201,14 +197,6 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn shifted_to_exponent(self) -> Self {
         halves!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0[i]))))
-    }
-
-    #[inline(always)]
-    unsafe fn sum(self) -> f32 {
-        let eight = _mm256_add_ps(self.0[0], self.0[1]);
-        let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
-        let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-        _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
     }
 
     #[inline(always)]
