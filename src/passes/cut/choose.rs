@@ -23,8 +23,8 @@ const STEPS: u64 = 200;
 const MIN_NODES_TO_CUT: usize = 256;
 /// Neighbouring repeats share a segment until it has this many nodes to fuse...
 const MIN_NODES: usize = 32;
-/// ...and then until it runs for this many times the cost of its launch...
-const RUN_PER_LAUNCH: u64 = 64;
+/// ...and then until it runs for this many times the cost of its launch, which is far more once its work has emptied the caches...
+const RUN_PER_LAUNCH: u64 = 256;
 /// ...or grows to this size.
 const MAX_NODES: usize = 192;
 /// A loop makes batching needless, unless a repeat hands more than this to the next one.
