@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::encoded::{PREFETCH_BYTES, Rows, Sink, read, specialized};
+use super::encoded::{Rows, Sink, read, specialized};
 use super::matrix::Matrix;
 use super::vector::{LANES, Vector, on_unit};
 use crate::target::kernel::Encoding;
@@ -64,7 +64,7 @@ pub unsafe fn dots_with<V: Vector>(
 ) {
     // Each sum has a run of columns to itself, so that its weights are one stream, however short their rows are.
     let run = columns.div_ceil(DOTS);
-    for ahead in (0..PREFETCH_BYTES / DOTS).step_by(64) {
+    for ahead in (0..V::PREFETCH_BYTES / DOTS).step_by(64) {
         for index in 0..DOTS {
             V::prefetch(weights.at(index * run, 0).start.wrapping_add(ahead));
         }

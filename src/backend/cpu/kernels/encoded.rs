@@ -11,8 +11,6 @@ use crate::types::Quantization;
 
 /// The weights that are decoded together.
 pub const GROUP: usize = 2 * LANES;
-/// A core's own prefetcher stops at each page, and keeps too few lines on their way to use the memory's bandwidth.
-pub const PREFETCH_BYTES: usize = 4096;
 
 /// Every `f16`. Looking a scale up is a load, where converting it would take the ports that decoding is short of.
 static HALVES: [f32; 1 << 16] = {
@@ -90,7 +88,7 @@ pub trait Sink<V> {
 #[inline(always)]
 pub unsafe fn prefetch<V: Vector, const STREAMS: usize>(bytes: *const u8, len: usize) {
     for line in 0..len.div_ceil(64) {
-        V::prefetch(bytes.wrapping_add(PREFETCH_BYTES / STREAMS + 64 * line));
+        V::prefetch(bytes.wrapping_add(V::PREFETCH_BYTES / STREAMS + 64 * line));
     }
 }
 

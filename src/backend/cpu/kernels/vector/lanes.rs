@@ -7,6 +7,8 @@ pub const LANES: usize = 16;
 pub trait Vector: Copy {
     /// How many of these the registers hold in each of six rows, with room left for operands.
     const TILE_WIDTH: usize;
+    /// How far ahead to ask for weights, in all streams together. A core's own prefetcher stops at each page.
+    const PREFETCH_BYTES: usize = 0;
 
     unsafe fn splat(x: f32) -> Self;
     unsafe fn load(from: *const f32) -> Self;

@@ -29,6 +29,7 @@ pub(in super::super) use halves;
 
 impl Vector for Avx512 {
     const TILE_WIDTH: usize = 4;
+    const PREFETCH_BYTES: usize = 4096;
 
     #[inline(always)]
     unsafe fn splat(x: f32) -> Self {
@@ -127,6 +128,8 @@ impl Vector for Avx512 {
 
 impl Vector for Avx2 {
     const TILE_WIDTH: usize = 1;
+    /// Any further, and Zen 3 loses up to a fifth of its bandwidth.
+    const PREFETCH_BYTES: usize = 1024;
 
     #[inline(always)]
     unsafe fn splat(x: f32) -> Self {
