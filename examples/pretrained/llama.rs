@@ -231,7 +231,8 @@ fn main() -> Result<()> {
     config.padding = false;
     options.source.format = options.bench.or(options.source.format);
     // As in llama.cpp, unless the model is asked for in full precision.
-    if options.source.format != Some(Format::F32) && std::env::var_os("MARKSTEP_MATMUL_PRECISION").is_none() {
+    let is_chosen = std::env::var_os("MARKSTEP_MATMUL_PRECISION").is_some_and(|it| !it.is_empty());
+    if !is_chosen && options.source.format != Some(Format::F32) {
         config.matmul_precision = markstep::MatmulPrecision::Int8;
     }
     markstep::Runtime::new(config)?.make_default();

@@ -63,6 +63,7 @@ macro_rules! specialized {
         }
     };
 }
+pub(super) use specialized;
 
 /// A loop over a block's groups. With its number as a constant, a group's shifts and places are too, but LLVM leaves it rolled.
 macro_rules! for_each_group {
@@ -76,7 +77,8 @@ macro_rules! for_each_group {
         }
     })*};
 }
-pub(super) use {for_each_group, specialized};
+#[cfg(target_arch = "x86_64")]
+pub(super) use for_each_group;
 
 /// Takes the groups of some rows, a column at a time.
 pub trait Sink<V> {
