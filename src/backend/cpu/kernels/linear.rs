@@ -7,13 +7,14 @@ use super::encoded::{GROUP, Rows, decode};
 use super::matrix::{Address, Matrix};
 #[cfg(target_arch = "x86_64")]
 use super::narrow::{Bytes, Integers, Pairs, RoundedRows};
+use super::packing::{Packing, Widened};
 use super::pool::{Pace, Pool, share, share_at};
 use super::tile::{Scratch, copy, multiply};
 use super::vector::{Available, LANES};
 #[cfg(target_arch = "x86_64")]
 use super::vector::{Avx2, Avx512};
 use crate::hlo::MAX_RUN;
-use crate::target::kernel::{Encoding, Product};
+use crate::target::kernel::Product;
 
 /// For more rows than this it pays to decode into a panel, and fill a vector's lanes with rows.
 pub const MAX_DOTTED_ROWS: usize = 4;
@@ -24,40 +25,6 @@ const PANEL_ROWS: usize = 96;
 const PANEL_LEN: usize = 768;
 /// Reading a weight from memory takes about as long as this many multiplications.
 const WORK_PER_WEIGHT: usize = 32;
-
-/// How both operands of a product are put in the 32-bit words that a tile multiplies.
-pub trait Packing: Copy + Sync {
-    /// How many words hold so many numbers. It is never more.
-    fn words(self, depth: usize) -> usize;
-    /// In place, down the columns of a matrix with these sizes.
-    unsafe fn pack_activations(self, _sizes: [usize; 2], _x: Matrix) {}
-    /// Along the rows, as for [`decode`]. Gives `to`, or the weights themselves if they are such words already.
-    unsafe fn pack_weights(self, sizes: [usize; 2], from: Rows, to: Matrix) -> Matrix;
-    /// As for [`multiply`], with a depth in words.
-    unsafe fn multiply(self, sizes: [usize; 3], matrices: [Matrix; 3], adds: bool);
-}
-
-/// A word is an `f32`.
-#[derive(Clone, Copy)]
-struct Widened(Available);
-
-impl Packing for Widened {
-    fn words(self, depth: usize) -> usize {
-        depth
-    }
-
-    unsafe fn pack_weights(self, sizes: [usize; 2], from: Rows, to: Matrix) -> Matrix {
-        if from.encoding == Encoding::F32 {
-            return Matrix { start: Address(from.start.cast_mut().cast()), strides: [from.stride, 1] };
-        }
-        decode(self.0, sizes, from, to);
-        to
-    }
-
-    unsafe fn multiply(self, sizes: [usize; 3], matrices: [Matrix; 3], adds: bool) {
-        multiply(self.0, sizes, matrices, adds);
-    }
-}
 
 struct Linear<'a> {
     pool: &'a dyn Pool,
@@ -148,8 +115,8 @@ impl Linear<'_> {
 
     #[cfg(target_arch = "x86_64")]
     unsafe fn in_bytes<V: Integers>(&self) {
+        use crate::target::kernel::Encoding::Blocks;
         use crate::types::Quantization::{Q4_0, Q4K, Q6K, Q8_0};
-        use Encoding::Blocks;
         match self.weights.encoding {
             Blocks(format @ (Q4_0 | Q4K)) => self.with_rows_in_lanes(Bytes::<V, 4>::new(format)),
             Blocks(Q6K) => self.with_rows_in_lanes(Bytes::<V, 6>::new(Q6K)),

@@ -28,6 +28,8 @@ mod linear;
 #[allow(unsafe_op_in_unsafe_fn)]
 mod narrow;
 #[allow(unsafe_op_in_unsafe_fn)]
+mod packing;
+#[allow(unsafe_op_in_unsafe_fn)]
 mod softmax;
 #[allow(unsafe_op_in_unsafe_fn)]
 mod tile;

@@ -3,8 +3,8 @@
 use std::marker::PhantomData;
 
 use super::super::encoded::{GROUP, Rows, prefetch, scales};
-use super::super::linear::Packing;
 use super::super::matrix::Matrix;
+use super::super::packing::Packing;
 use super::super::tile::{Factors, Floats, add_outer_product, multiply_as};
 use super::super::vector::LANES;
 use super::PEAK_CODE;

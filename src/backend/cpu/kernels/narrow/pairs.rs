@@ -4,8 +4,8 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::super::encoded::{Rows, decode};
-use super::super::linear::Packing;
 use super::super::matrix::Matrix;
+use super::super::packing::Packing;
 use super::super::tile::{Factors, multiply_as};
 use super::super::vector::{Available, Avx512, LANES, Vector};
 use crate::target::kernel::{Encoding, Unit};
