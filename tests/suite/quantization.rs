@@ -159,6 +159,7 @@ fn activations_are_rounded_only_if_allowed_and_then_to_the_nearest() {
         (F32, None, 20, None),
         (F32, Some(Q4_0), 3, None),
         (Bf16, None, 20, has_pairs.then_some(1.0 / 256.0)),
+        (Bf16, Some(Q8_0), 20, None),
         (Bf16, Some(Q4_0), 20, None),
         (Bf16, Some(Q4_0), 3, None),
         (Int8, Some(Q8_0), 20, has_vnni.then_some(byte)),
