@@ -155,7 +155,7 @@ fn pull_through(
 pub(super) fn custom_gradient(function: &Function) -> Option<&Graph> {
     assert!(
         function.name != Function::UNKNOWN_GRADIENT,
-        "with_grad: this gradient cannot be taken from outside jit, vmap or a loop on the device, as its rule holds a \
+        "with_grad: this gradient cannot be taken from outside vmap or a loop on the device, as its rule holds a \
          collective or uses other such rules more than four deep"
     );
     function.gradient.as_ref().map(|own| &own.body)

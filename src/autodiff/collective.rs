@@ -9,7 +9,8 @@ use crate::trace::context;
 
 /// For a pass over the collective that made `y`. Its number keeps a rank from pairing this with that of a similar one.
 fn request(pass: &str, y: &Tensor) -> Arc<Request> {
-    let (forward, number) = (&y.kind().requests[0], y.kind().number.expect("a collective has its number"));
+    let forward = y.kind().request.as_ref().expect("a collective has its request");
+    let number = y.kind().number.expect("a collective has its number");
     Arc::new(Request {
         ranks: forward.ranks.clone(),
         digest: Fingerprint::of(&(pass, forward.digest, number)).0,

@@ -4,7 +4,6 @@ mod control_flow;
 mod derivatives;
 mod export;
 mod jit;
-mod program;
 mod remat;
 mod stack;
 mod vmap;

@@ -26,8 +26,7 @@ pub fn evaluate(graph: &Graph, inputs: &[&Literal], scalars: &[u64]) -> Result<V
 type Inputs<'a> = &'a dyn Fn(usize) -> Result<Array>;
 
 fn call(Function { body, .. }: &Function, arguments: &[&Array]) -> Result<Vec<Array>> {
-    let scalars = arguments.get(body.inputs().len()).map_or(&[][..], |scalars| &scalars.bits);
-    let values = evaluate_nodes(body, &|number| Ok(arguments[number].clone()), scalars)?;
+    let values = evaluate_nodes(body, &|number| Ok(arguments[number].clone()), &[])?;
     Ok(body.outputs.iter().map(|&output| values[output].clone()).collect())
 }
 

@@ -11,7 +11,6 @@ const MAX_DEPTH: usize = 64;
 impl Graph {
     pub fn try_push(&mut self, op: Op, operands: &[Id]) -> Result<Id, String> {
         let ty = infer(&op, &self.types_of(operands))?;
-        let op_of = |operand: Option<&Id>| operand.map(|&id| &self[id].op);
         if let Op::Result(number, ty) = &op {
             if self[operands[0]].op.result_type(*number).as_ref() != Some(ty) {
                 return Err(format!("result: the operand must be a tuple whose array {number} is {ty}"));
@@ -20,11 +19,6 @@ impl Graph {
             return Err(format!("{}: only `result` can read a tuple", op.name()));
         }
         match op {
-            Op::Call(ref it)
-                if it.body.scalars > 0 && !matches!(op_of(operands.last()), Some(Op::Scalars(..))) =>
-            {
-                return Err(format!("call: the last operand of {} must be `scalars`", it.name));
-            }
             Op::Input(number, _) if number != self.inputs.len() => {
                 return Err(format!("input: expected number {}, got {number}", self.inputs.len()));
             }
@@ -73,7 +67,7 @@ impl Graph {
         other.outputs.iter().map(|&output| renamed[output]).collect()
     }
 
-    /// This graph with its run-time scalars as constants. No call in it may take any.
+    /// This graph with its run-time scalars as constants.
     pub fn with_scalars(&self, bits: &[u64]) -> Graph {
         self.map_nodes(|new, id, renamed| match &self[id].op {
             Op::Scalar(number, ty) => new.push(Op::Constant(bits[*number], ty.clone()), &[]),
@@ -109,7 +103,9 @@ impl Function {
         if body.outputs.iter().any(|&id| body[id].op.is_tuple()) {
             return Err(format!("{name}: a function cannot return a tuple as one result"));
         }
-        let has_collective = body.iter().any(|(_, node)| node.op.is_collective());
+        if body.scalars > 0 || body.iter().any(|(_, node)| node.op.is_collective()) {
+            return Err(format!("{name}: a function can hold no run-time scalar and no collective"));
+        }
         if gradient.as_ref().is_some_and(|gradient| !is_gradient_of(&gradient.body, &body)) {
             return Err(format!("{name}: each gradient must have the type of what it is the gradient of"));
         }
@@ -126,7 +122,6 @@ impl Function {
             fingerprint,
             cost_ns,
             depth,
-            has_collective,
             dequantizes: Quantization::ALL.into_iter().find(|it| it.function_name() == name),
         }))
     }
@@ -136,7 +131,6 @@ fn is_gradient_of(gradient: &Graph, body: &Graph) -> bool {
     let ([result], operands) = (&body.types_of(&body.outputs)[..], body.types_of(&body.inputs)) else {
         return false;
     };
-    gradient.scalars + body.scalars == 0
-        && gradient.types_of(&gradient.inputs)[..] == [&[*result; 2], &operands[..]].concat()
+    gradient.types_of(&gradient.inputs)[..] == [&[*result; 2], &operands[..]].concat()
         && operands.starts_with(&gradient.types_of(&gradient.outputs))
 }

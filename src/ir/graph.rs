@@ -22,7 +22,7 @@ pub enum Op {
     Input(usize, Type),
     /// Every element is the run-time scalar with this number. All scalars share one device parameter.
     Scalar(usize, Type),
-    /// The elements are the run-time scalars from this number on. A function that has its own is passed them as `u64`s.
+    /// The elements are the run-time scalars from this number on.
     Scalars(usize, Type),
     /// Every element has this bit pattern.
     Constant(u64, Type),
@@ -141,7 +141,7 @@ pub struct Graph {
     pub outputs: Vec<Id>,
 }
 
-/// A graph that depends on its inputs alone. Functions are compared by their fingerprints.
+/// A graph that depends on its inputs alone, so has no run-time scalar and no collective. Functions are compared by their fingerprints.
 #[derive(Debug)]
 pub struct Function {
     /// A target may claim it by this name, and must then compute what the body does.
@@ -154,7 +154,6 @@ pub struct Function {
     pub(super) cost_ns: u64,
     /// How deeply functions nest in it, itself included.
     pub(super) depth: usize,
-    pub(super) has_collective: bool,
     /// The devices of its shardings, or those of its callees, without repeats.
     pub(super) meshes: Vec<Arc<[usize]>>,
     /// The format of the blocks that it decodes, if its name says that it does.
@@ -169,9 +168,8 @@ impl Function {
 }
 
 impl Op {
-    /// Whether it is a collective, or calls one.
     pub fn is_collective(&self) -> bool {
-        matches!(self, Op::Collective(_)) || matches!(self, Op::Call(function) if function.has_collective)
+        matches!(self, Op::Collective(_))
     }
 
     pub fn functions(&self) -> &[Arc<Function>] {

@@ -1,7 +1,5 @@
 //! Type inference. It accepts only what XLA compiles, so nothing malformed reaches a backend.
 
-use std::sync::Arc;
-
 use super::{Binary, Collective, Conv, Dot, Exchange, Function, Indexing, Op, Reduction, Unary, Window};
 use crate::types::{Axes, DType, Shape, Type, are_distinct};
 
@@ -205,11 +203,6 @@ fn require_takes(Function { name, body, .. }: &Function, operands: &[&Type]) -> 
 }
 
 fn control_flow_type(op: &Op, operands: &[&Type]) -> Result<Type, String> {
-    let is_plain = |function: &Arc<Function>| function.body.scalar_count() == 0 && !function.has_collective;
-    require!(
-        op.functions().iter().all(is_plain),
-        "its functions can hold no run-time scalar and no collective"
-    );
     let gives_carries = |function: &Function, count: usize| {
         let results = function.body.types_of(&function.body.outputs);
         results.get(..count).is_some_and(|carries| operands.starts_with(carries))

@@ -14,8 +14,8 @@ use crate::types::DType;
 pub struct Frozen<M>(pub M);
 
 /// A field of any type that is no part of a model's tensors, such as an enum, a function or a table that can be
-/// computed again. For [`jit`](crate::jit) to follow it, it must be a tensor or `PartialEq + Clone`, and a field of a
-/// [`module!`](crate::module!) with no type parameters.
+/// computed again. In a loop's carry, a branch's result or a [`stack`](crate::stack), it must be a tensor or `PartialEq + Clone`,
+/// and a field of a [`module!`](crate::module!) with no type parameters.
 #[derive(Clone, Debug, Default)]
 pub struct Setting<T>(pub T);
 

@@ -1,14 +1,11 @@
 //! Models as plain structs whose tensors can be visited by name, in a fixed order.
 
 mod containers;
-pub mod effects;
 mod structure;
 
 use std::fmt::{Display, Write};
-use std::panic::AssertUnwindSafe;
 
 pub use containers::{Frozen, Setting, Skipped, Trainable};
-use effects::Effects;
 pub use structure::Structure;
 
 use crate::tensor::Tensor;
@@ -35,9 +32,9 @@ pub trait Module {
     /// Switches dropout and batch norm between training, which they start in, and evaluation.
     fn set_training(&mut self, training: bool);
 
-    /// Tells [`jit`](crate::jit) all that could change what the module computes, but for the values of its tensors: it calls
-    /// this on each module inside, and [`Structure::setting`] on any other field. [`module!`](crate::module!) writes it.
-    /// `jit` refuses an argument that leaves it out.
+    /// Tells all that could change what the module computes, but for the values of its tensors: it calls this on each module
+    /// inside, and [`Structure::setting`] on any other field. [`module!`](crate::module!) writes it. A loop's carry, a branch's
+    /// result and the members of a [`stack`](crate::stack) need it, since only their tensors may differ.
     fn describe(&self, structure: &mut Structure) {
         structure.cannot_describe::<Self>();
         self.visit(&mut Path::default(), &mut |_, tensor| tensor.describe(structure));
@@ -72,7 +69,6 @@ pub struct Path {
     name: String,
     is_frozen: bool,
     pub(crate) is_optimizer_state: bool,
-    pub(crate) effects: AssertUnwindSafe<Effects>,
 }
 
 impl Path {

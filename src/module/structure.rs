@@ -4,15 +4,13 @@ use std::any::Any;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-/// What [`Module::describe`](super::Module::describe) is given. [`jit`](crate::jit) traces once for each structure.
+/// What [`Module::describe`](super::Module::describe) is given.
 #[derive(Default)]
 pub struct Structure {
     bytes: Bytes,
     settings: Vec<Box<dyn Compared>>,
     /// The first type that could not be described.
     opaque: Option<&'static str>,
-    /// For the state of a jitted step, how many optimizers have left out the counts that its calls follow.
-    pub(crate) followed: Option<usize>,
 }
 
 #[derive(Default, PartialEq)]

@@ -6,8 +6,7 @@ use super::schedule::Schedule;
 use crate::module::Structure;
 use crate::tensor::{Tensor, require};
 
-/// An update rule of your own. [`Optimizer::custom`] gives it schedules, groups, master weights, checkpoints and
-/// [`jit_mut`](crate::jit_mut).
+/// An update rule of your own. [`Optimizer::custom`] gives it schedules, groups, master weights and checkpoints.
 ///
 /// ```
 /// use markstep::optim::{CustomRule, Optimizer, Step};
@@ -44,7 +43,7 @@ pub trait CustomRule: Clone + PartialEq + Send + Sync + 'static {
     fn update(&self, step: &Step, state: &mut [Tensor]) -> Tensor;
 }
 
-/// What a [`CustomRule`] is told of one parameter. The numbers are scalar tensors, so that they can change under `jit`, and all
+/// What a [`CustomRule`] is told of one parameter. The numbers are scalar tensors, so that their changes compile nothing, and all
 /// tensors have one dtype of at least `f32`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]

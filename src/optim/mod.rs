@@ -21,16 +21,15 @@
 //! ```
 
 mod adam;
+mod as_module;
 mod average;
 mod custom;
-mod jitted;
 mod lbfgs;
 mod line_search;
 mod muon;
 mod optimizer;
 mod rule;
 mod schedule;
-mod script;
 mod sgd;
 
 pub use adam::{Adam, AdamRule, AdamW};

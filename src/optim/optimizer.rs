@@ -8,7 +8,6 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::rule::Settings;
-use super::script::{Log, Sharer, Step};
 use super::{Rule, Schedule};
 use crate::autodiff::Gradients;
 use crate::module::{Module, Path};
@@ -74,7 +73,7 @@ impl ParameterState {
 pub(crate) const REMAINDER: &str = "remainder";
 
 /// What [`Sgd`](super::Sgd), [`AdamW`](super::AdamW) and every other [`Rule`] have in common. It is a [`Module`] of its
-/// state tensors, so that it can be part of the state of [`jit_mut`](crate::jit_mut).
+/// state tensors.
 #[derive(Clone, Debug)]
 pub struct Optimizer<R> {
     pub(crate) rule: R,
@@ -84,13 +83,19 @@ pub struct Optimizer<R> {
     pub(super) has_master_weights: bool,
     pub(crate) steps: u64,
     pub(crate) state: IndexMap<CompactString, ParameterState, FxBuildHasher>,
-    pub(super) log: Log,
 }
 
 impl<R: Rule> Optimizer<R> {
     pub(super) fn with_rule(rule: R, schedule: Schedule, weight_decay: f64) -> Self {
-        let (groups, steps, state, log) = Default::default();
-        Optimizer { rule, schedule, weight_decay, groups, has_master_weights: false, steps, state, log }
+        Optimizer {
+            rule,
+            schedule,
+            weight_decay,
+            groups: Vec::new(),
+            has_master_weights: false,
+            steps: 0,
+            state: IndexMap::default(),
+        }
     }
 
     /// Sets the weight decay. [`AdamW`](super::AdamW) and [`Muon`](super::Muon) shrink the weights by it; SGD and Adam add it
@@ -113,7 +118,6 @@ impl<R: Rule> Optimizer<R> {
 
     /// Replaces the learning rate, or its schedule.
     pub fn set_learning_rate(&mut self, rate: impl Into<Schedule>) {
-        self.log.note_host_read();
         self.schedule = rate.into();
     }
 
@@ -124,7 +128,6 @@ impl<R: Rule> Optimizer<R> {
 
     /// How many steps have been taken.
     pub fn steps(&self) -> u64 {
-        self.log.note_host_read();
         self.steps
     }
 
@@ -138,7 +141,7 @@ impl<R: Rule> Optimizer<R> {
     pub fn step(&mut self, model: &mut (impl Module + ?Sized), gradients: Gradients) {
         self.check(model, &gradients);
         let _site = crate::trace::attribute_to_caller();
-        let (rate, mut step) = (self.schedule.rate(self.steps), Step::default());
+        let rate = self.learning_rate();
         // Parameters with the same settings share their coefficients.
         let mut shared: FxHashMap<_, Tensor> = FxHashMap::default();
         model.visit_mut(&mut Path::default(), &mut |path, parameter| {
@@ -169,14 +172,10 @@ impl<R: Rule> Optimizer<R> {
                 wide += sharding.as_ref().map(|it| remainder.sharded(it)).unwrap_or(remainder);
             }
             let group = self.groups.iter().take_while(|group| !(group.matches)(path.name())).count();
-            let sharer = Sharer { position, group, dtype: wide.dtype() };
-            let key = (group, sharer.dtype, state.steps, self.log.initial_steps(position));
-            let coefficients = shared.entry(key).or_insert_with(|| {
-                let coefficients = self.coefficients(rate, sharer);
-                step.coefficients.push((sharer, coefficients.clone()));
-                coefficients
-            });
-            step.updated.push(position);
+            let (dtype, steps) = (wide.dtype(), state.steps);
+            let coefficients = shared
+                .entry((group, dtype, steps))
+                .or_insert_with(|| self.coefficients(rate, group, dtype, steps));
             let decays = self.weight_decay_of(group) != 0.0;
             let updated = self.rule.update(
                 path.name(),
@@ -196,7 +195,6 @@ impl<R: Rule> Optimizer<R> {
             }
         });
         self.steps += 1;
-        self.log.add(step);
     }
 
     fn weight_decay_of(&self, group: usize) -> f64 {
@@ -204,11 +202,11 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// The parameter's count of steps includes this one.
-    pub(super) fn coefficients(&self, rate: f64, Sharer { position, group, dtype }: Sharer) -> Tensor {
+    fn coefficients(&self, rate: f64, group: usize, dtype: DType, steps: u64) -> Tensor {
         let numbers = self.rule.coefficients(Settings {
             learning_rate: rate * self.groups.get(group).map_or(1.0, |group| group.rate_scale),
             weight_decay: self.weight_decay_of(group),
-            step: self.state[position].steps,
+            step: steps,
         });
         match dtype {
             DType::F64 => Tensor::new(numbers),

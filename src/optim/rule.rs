@@ -9,7 +9,7 @@ pub trait Rule: Update {}
 impl<T: Update> Rule for T {}
 
 pub trait Update {
-    /// Adds the rule's own settings to what a trace depends on.
+    /// Adds the rule's own settings to a description of the optimizer.
     fn describe(&self, structure: &mut Structure);
 
     /// The names of the tensors kept for each parameter.

@@ -67,7 +67,6 @@ impl<M: Module + Clone> Published<M> {
 
     /// The version published last.
     pub fn latest(&self) -> Version<M> {
-        trace::note_host_read();
         self.0.lock().clone()
     }
 }

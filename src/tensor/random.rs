@@ -16,7 +16,7 @@ use crate::types::{DType, Literal, Number, Type, threefry};
 #[track_caller]
 pub fn seed(seed: u64) {
     let is_traced = context::with(|context| context.draws.is_some());
-    assert!(!is_traced, "seed: not possible inside jit, vmap or a loop on the device; do it outside");
+    assert!(!is_traced, "seed: not possible inside vmap or a loop on the device; do it outside");
     context::with(|context| context.generator = Some(Generator::new(seed)));
 }
 

@@ -54,7 +54,7 @@ impl Traced {
         let initial_weights: FxHashSet<_> = initial_weights.iter().map(Arc::as_ptr).collect();
         if let Some(used) = nodes.iter().find(|node| initial_weights.contains(&Arc::as_ptr(node))) {
             panic!(
-                "the initial weights made at {} are inside jit, vmap or a loop on the device, where they would be the \
+                "the initial weights made at {} are inside vmap or a loop on the device, where they would be the \
                  same each time. Make the layer outside, or replace its tensors",
                 used.site
             );
@@ -64,7 +64,7 @@ impl Traced {
             imports.values().map(|[outer, inner]| (Arc::as_ptr(inner.node()), outer)).collect();
         let tensor =
             |node| watched.get(&Arc::as_ptr(&node)).map_or(Tensor::from_node(node), |&outer| outer.clone());
-        let requests = collectives.iter().map(|node| node.kind.requests[0].clone()).collect();
+        let requests = collectives.iter().filter_map(|node| node.kind.request.clone()).collect();
         Traced { graph, captured: nodes.into_iter().map(tensor).collect(), scalars, requests }
     }
 

@@ -50,7 +50,7 @@ pub fn capture(
     for (node, work) in &inside {
         let operands: Operands = work.operands().iter().map(|it| id_of(&mut ids, &mut graph, it)).collect();
         let op = node.kind.op_with_scalars_from(scalars.len());
-        scalars.extend(work.scalars());
+        scalars.extend(work.scalar());
         ids.insert(Arc::as_ptr(node), graph.push(op, &operands));
     }
     graph.outputs = outputs.iter().map(|output| id_of(&mut ids, &mut graph, output)).collect();

@@ -34,24 +34,26 @@ impl Collectives {
         self.queue.iter().take_while(|node| node.clock <= clock).cloned().collect()
     }
 
-    /// Removes a step's next collective, and returns its requests.
-    pub fn take(&mut self, node: &Arc<Node>) -> Result<Vec<Arc<Request>>> {
+    /// Removes a step's next collective, and returns its request.
+    pub fn take(&mut self, node: &Arc<Node>) -> Result<Arc<Request>> {
         let is_next = self.queue.front().is_some_and(|front| Arc::ptr_eq(front, node));
-        let requests = is_next.then(|| node.kind.requests.clone()).ok_or_else(|| {
+        let request = node.kind.request.clone().filter(|_| is_next).ok_or_else(|| {
             Error::Replica(format!(
                 "the collective at {} has failed, or is another thread's. Call mark_step() before you share its result",
                 node.site
             ))
         })?;
         self.queue.pop_front();
-        Ok(requests)
+        Ok(request)
     }
 
     /// Gives their numbers back too.
     pub fn discard_after(&mut self, clock: u64) {
         let later = self.queue.split_off(self.queue.partition_point(|node| node.clock <= clock));
-        for (kind, number) in later.iter().rev().filter_map(|node| Some((&node.kind, node.kind.number?))) {
-            self.counts.insert(kind.requests[0].ranks.clone(), number);
+        for node in later.iter().rev() {
+            if let (Some(request), Some(number)) = (&node.kind.request, node.kind.number) {
+                self.counts.insert(request.ranks.clone(), number);
+            }
         }
     }
 

@@ -121,7 +121,7 @@ fn evaluate(
 
 fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()> {
     let take = |node| context::with(|context| context.collectives.take(node));
-    let requests = snapshot.collectives().map(take).collect::<Result<Vec<_>>>()?.concat();
+    let requests = snapshot.collectives().map(take).collect::<Result<Vec<_>>>()?;
     if snapshot.outputs().next().is_none() && requests.is_empty() {
         return Ok(());
     }

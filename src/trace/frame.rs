@@ -52,11 +52,6 @@ pub fn is_tracing() -> bool {
     frame_id() != 0
 }
 
-/// Tells any `jit` that is tracing that its function has used something on the host that may differ at the next call.
-pub fn note_host_read() {
-    context::with(|context| context.recorder.host_reads += 1);
-}
-
 #[track_caller]
 pub fn refuse_in_a_body(action: &str) {
     if let Some(transform) = context::with(|context| Some(context.recorder.frame.as_ref()?.transform)) {

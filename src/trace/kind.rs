@@ -19,14 +19,14 @@ const FIRST_EVICTION: usize = 1 << 12;
 
 type Derived = (Vec<bool>, Arc<dyn Any + Send + Sync>);
 
-/// An op with the type of its result. `Input`, `Scalar` and `Scalars` ops are all numbered 0.
+/// An op with the type of its result. `Input` and `Scalar` ops are all numbered 0.
 pub struct Kind {
     pub op: Op,
     pub ty: Type,
     /// For a tuple, the kind that reads each of its arrays.
     pub results: Vec<Arc<Kind>>,
-    /// What the user asked for, for each collective that the op is or calls.
-    pub requests: Vec<Arc<Request>>,
+    /// For a collective, what the user asked for.
+    pub request: Option<Arc<Request>>,
     /// For a collective, how many its group, or the function that it is in, had recorded before it.
     pub number: Option<u64>,
     /// How the value is to be spread, if that is known before it is computed.
@@ -57,7 +57,7 @@ impl Kind {
             op,
             ty,
             results,
-            requests: Vec::new(),
+            request: None,
             number: None,
             sharding,
             key,
@@ -70,7 +70,6 @@ impl Kind {
     pub(super) fn op_with_scalars_from(&self, first: usize) -> Op {
         match self.op {
             Op::Scalar(..) => Op::Scalar(first, self.ty.clone()),
-            Op::Scalars(..) => Op::Scalars(first, self.ty.clone()),
             _ => self.op.clone(),
         }
     }

@@ -23,14 +23,14 @@ mod value;
 
 pub use capture::{Captured, capture};
 pub use evaluate::{only as evaluate_only, read, wait};
-pub use frame::{Tracing, frame_id, is_tracing, note_host_read, refuse_in_a_body};
+pub use frame::{Tracing, frame_id, is_tracing, refuse_in_a_body};
 pub use generator::{Draws, Generator};
 pub use kind::{Kind, Signature};
 pub use node::Node;
 pub use plans::{assert_no_recompile, plan_for};
 pub use record::{
-    attribute_to, attribute_to_caller, checked, collective, deferred, discard_collectives_on_panic, host,
-    placed, placeholder, record, record_kind, record_results, scalar, scalars,
+    attribute_to_caller, checked, collective, deferred, discard_collectives_on_panic, host, placed,
+    placeholder, record, record_kind, record_results, scalar,
 };
 pub use recorder::Frame;
 pub use step::{finish_step, mark_step, queue_step};

@@ -66,7 +66,6 @@ pub(super) enum Work {
     Tuple(Box<(Operands, Vec<Weak<Node>>)>),
     /// The bits of a run-time scalar.
     Scalar(u64),
-    Scalars(Arc<[u64]>),
 }
 
 impl Work {
@@ -75,17 +74,13 @@ impl Work {
         match self {
             Work::Op(operands) => operands,
             Work::Tuple(tuple) => &tuple.0,
-            Work::Scalar(_) | Work::Scalars(_) => &[],
+            Work::Scalar(_) => &[],
         }
     }
 
     #[inline]
-    pub fn scalars(&self) -> &[u64] {
-        match self {
-            Work::Op(_) | Work::Tuple(_) => &[],
-            Work::Scalar(bits) => std::slice::from_ref(bits),
-            Work::Scalars(all) => all,
-        }
+    pub fn scalar(&self) -> Option<u64> {
+        if let Work::Scalar(bits) = self { Some(*bits) } else { None }
     }
 }
 

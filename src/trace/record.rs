@@ -10,7 +10,7 @@ use super::recorder::Nodes;
 use super::{Kind, Node, step, value};
 use crate::distributed::Request;
 use crate::ir::{Collective, Exchange, Op};
-use crate::types::{DType, Error, Literal, Sharding, Site, Type};
+use crate::types::{Error, Literal, Sharding, Site, Type};
 
 #[track_caller]
 #[inline]
@@ -31,26 +31,12 @@ pub fn scalar(bits: u64, ty: Type) -> Arc<Node> {
     pending(&Op::Scalar(0, ty), empty(), Some(bits))
 }
 
-/// The operand of a call whose function has run-time scalars.
-#[track_caller]
-pub fn scalars(bits: Arc<[u64]>) -> Arc<Node> {
-    let (op, site) = (Op::Scalars(0, Type::new(DType::U64, &[bits.len()])), Location::caller());
-    let node = checked(context::with(|it| {
-        Ok(it.recorder.push(it.kinds.of_op(&op, empty())?, empty(), None, site).0)
-    }));
-    *node.state() = State::Pending(Work::Scalars(bits));
-    node
-}
-
-/// Each array of an op that may be a tuple, or call collectives. The operands are known to suit the kind.
+/// Each array of an op that may be a tuple. The operands are known to suit the kind.
 #[track_caller]
 pub fn record_results<'a>(kind: &Arc<Kind>, operands: impl Nodes<'a>) -> Vec<Arc<Node>> {
     let site = Location::caller();
-    let (results, is_due) = context::with(|Context { recorder, collectives, .. }| {
+    let (results, is_due) = context::with(|Context { recorder, .. }| {
         let (node, is_due) = recorder.push(kind, operands, None, site);
-        if kind.op.is_collective() {
-            collectives.push(node.clone());
-        }
         if !kind.op.is_tuple() {
             return (vec![node], is_due);
         }
@@ -77,7 +63,7 @@ pub fn collective(exchange: Exchange, operand: &Arc<Node>, request: &Arc<Request
     context::with(|Context { recorder, collectives, .. }| {
         let earlier = recorder.frame.as_ref().map(|frame| frame.collectives.len() as u64);
         kind.number = Some(earlier.unwrap_or_else(|| collectives.next_number(request)));
-        kind.requests.push(request.clone());
+        kind.request = Some(request.clone());
         // A sweep could evaluate the node before it is queued, so that is left to the next op.
         let (node, _) = recorder.push(&kind.into(), once(operand), None, site);
         match &mut recorder.frame {
@@ -124,11 +110,7 @@ pub fn placeholder(ty: Type, what: &str) -> Arc<Node> {
 /// Until the result is dropped, reports name the caller's line as the origin of whatever this thread records.
 #[track_caller]
 pub fn attribute_to_caller() -> Scope<Option<Site>> {
-    attribute_to(Location::caller())
-}
-
-pub fn attribute_to(site: Site) -> Scope<Option<Site>> {
-    let site = context::with(|context| context.recorder.site).unwrap_or(site);
+    let site = context::with(|context| context.recorder.site).unwrap_or(Location::caller());
     context::scoped(|context| &mut context.recorder.site, Some(site))
 }
 

@@ -32,8 +32,6 @@ pub struct Recorder {
     pub rule_depth: usize,
     /// Which derivatives each loop and branch in the outermost body was found to have.
     pub settled: FxHashMap<Fingerprint, Vec<bool>>,
-    /// Counts the calls of `note_host_read`.
-    pub host_reads: u64,
     /// Less than the clock of whatever is recorded next, and no less than that of anything so far.
     pub clock: u64,
     /// Stands in for the caller's line while the library records through closures, which hide it.

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustc_hash::FxHashMap;
 
 use super::context;
-use super::node::{Node, State, Work};
+use super::node::{Node, State};
 use crate::ir::{EntityRef, Fingerprint, Graph, Id, Op, Operands};
 use crate::passes::pipeline::Step;
 use crate::types::Sharding;
@@ -112,9 +112,7 @@ impl Snapshot {
             depends_on_input |= operand.depends_on_input;
         }
         self.end_description(work.operands().len(), node.kind.key);
-        if !matches!(work, Work::Op(_)) {
-            self.scalars.extend(work.scalars());
-        }
+        self.scalars.extend(work.scalar());
         drop(state);
         let id = self.place(&node);
         self.collectives.extend(is_collective.then_some(id));

@@ -24,11 +24,6 @@ struct Inliner<'a> {
 impl<'a> Inliner<'a> {
     /// Gives the outputs. The outermost graph has no `arguments`.
     fn push_graph(&mut self, graph: &'a Graph, arguments: Option<&[Id]>) -> Operands {
-        let first_scalar =
-            match arguments.and_then(|all| all.get(graph.inputs().len())).map(|&id| &self.new[id].op) {
-                Some(&Op::Scalars(first, _)) => first,
-                _ => 0,
-            };
         let mut renamed = PerNode::<Id>::with_capacity(graph.len());
         let mut tuples = FxHashMap::<Id, Operands>::default();
         for (id, node) in graph.iter() {
@@ -36,8 +31,6 @@ impl<'a> Inliner<'a> {
             let new = &mut self.new;
             renamed.push(match (&node.op, arguments) {
                 (Op::Input(number, _), Some(arguments)) => arguments[*number],
-                (Op::Scalar(number, ty), _) => new.push(Op::Scalar(first_scalar + number, ty.clone()), &[]),
-                (Op::Scalars(first, ty), _) => new.push(Op::Scalars(first_scalar + first, ty.clone()), &[]),
                 (Op::StopGradient, _) => operands[0],
                 (Op::Call(function), _) if (self.keeps)(function) => new.push(node.op.clone(), &operands),
                 (Op::Call(function), _) if node.op.is_tuple() => {

@@ -222,7 +222,7 @@ fn a_collective_in_a_loop_is_refused_and_the_rank_goes_on() {
 fn a_while_loop_needs_no_gradient_where_none_reaches_it() {
     let grown = |x: &Tensor| while_loop(x, |x| x.lt(5), |x| x * 2);
     let (one, product) = (Tensor::new(1f32), move |(w, x): &(Tensor, Tensor)| w * grown(x));
-    let rematerialized = jit(|pair: &(Tensor, Tensor)| remat(pair.clone(), product));
+    let rematerialized = |pair: &(Tensor, Tensor)| recompute(|| remat(pair.clone(), product));
     let simulated = |w: &Tensor| {
         let step = |(sum, x): (Tensor, Tensor), _| ((sum + w * &x, grown(&x)), ());
         scan(&(one.clone(), one.clone()), &Tensor::arange(2), step).0.0

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use markstep::nn::{Setting, summary};
 use markstep::prelude::*;
-use markstep::{Quantization, jit};
+use markstep::{Quantization, stack};
 
 use crate::helpers::*;
 
@@ -62,39 +62,28 @@ fn names_follow_fields_and_not_variants() {
 }
 
 #[test]
-fn jit_tells_variants_and_skipped_fields_apart() {
+fn a_stack_tells_variants_and_skipped_fields_apart() {
     #[derive(Clone, Module)]
     struct Signed(Tree<Tensor>, Setting<Sign>);
-    on_interpreter(|| {
-        let evaluate = jit(|Signed(tree, outer): &Signed| {
-            let inner = match tree {
-                Tree::Leaf(x) | Tree::Scaled { r#in: x, sign: Sign::Plus, .. } => x.clone(),
-                Tree::Other(x) | Tree::Scaled { r#in: x, .. } => x * 2,
-                _ => unreachable!(),
-            };
-            if **outer == Sign::Plus { inner } else { -inner }
-        });
-        let one = || Tensor::new(1f32);
-        let scaled = |sign| Tree::Scaled { r#in: one(), dropout: Dropout::new(0.0), sign };
-        for (tree, expected) in [
-            (Tree::Leaf(one()), 1.0),
-            (Tree::Other(one()), 2.0),
-            (scaled(Sign::Plus), 1.0),
-            (scaled(Sign::Minus), 2.0),
-        ] {
-            let results =
-                [Sign::Plus, Sign::Minus].map(|sign| value(&evaluate(&Signed(tree.clone(), Setting(sign)))));
-            assert_eq!(results, [expected, -expected]);
+    let one = || Tensor::new(1f32);
+    let scaled = |sign| Tree::Scaled { r#in: one(), dropout: Dropout::new(0.0), sign };
+    let trees = [Tree::Leaf(one()), Tree::Other(one()), scaled(Sign::Plus), scaled(Sign::Minus)];
+    let members =
+        trees.map(|tree| [Sign::Plus, Sign::Minus].map(|sign| Signed(tree.clone(), Setting(sign)))).concat();
+    for (position, member) in members.iter().enumerate() {
+        assert_eq!(stack(&[member.clone(), member.clone()]).named_tensors()[0].1.shape(), [2]);
+        for other in &members[..position] {
+            assert!(panic_message(|| stack(&[member.clone(), other.clone()])).contains("must be the same"));
         }
-    });
+    }
 }
 
 #[test]
-fn jit_refuses_a_skipped_field_that_it_cannot_compare() {
+fn a_stack_refuses_a_skipped_field_that_it_cannot_compare() {
     #[derive(Clone, Module)]
     struct Counted(Tensor, #[module(skip)] std::time::SystemTimeError);
     let error = std::time::UNIX_EPOCH.duration_since(std::time::SystemTime::now()).unwrap_err();
-    let message = panic_message(|| jit(|it: &Counted| it.0.clone())(&Counted(Tensor::zeros(1), error)));
+    let message = panic_message(|| stack(&[Counted(Tensor::zeros(1), error)]));
     assert!(message.contains("SystemTimeError"), "{message}");
 }
 

@@ -4,7 +4,7 @@ use markstep::nn::{BceWithLogits, LstmCell, Setting};
 use markstep::parallel::{self, Published, on_device, spawn};
 use markstep::prelude::*;
 use markstep::{BackendKind, Error, Padding, Runtime, internals};
-use markstep::{cond, jit, jvp, scan, vmap, vmap_axes, while_loop};
+use markstep::{cond, jvp, scan, vmap, vmap_axes, while_loop};
 
 use crate::helpers::*;
 use crate::support::properties::config;
@@ -50,7 +50,7 @@ fn mistakes() -> Vec<(u32, &'static str, Mistake)> {
         case!("the state must be two [2, 4]", LstmCell::new(3, 4).forward(&x(), &(x(), x())).0),
         case!("and: not defined for f32", x() & x()),
         case!("300 is out of range for u8", x().cast(DType::U8).eq(300)),
-        case!("item: not possible inside jit", jit(|x: &Tensor| x * x.sum(..).item::<f32>().unwrap())(&x())),
+        case!("item: not possible inside vmap", vmap(&x(), |x| x * x.sum(..).item::<f32>().unwrap())),
         case!(
             "mark_step: not possible inside vmap",
             vmap(&x(), |x| mark_step().map(|()| x.clone()).unwrap())

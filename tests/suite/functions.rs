@@ -90,7 +90,7 @@ fn an_unsound_function_or_call_is_refused() {
         ("function=@2", "function=@3", "@3 is not defined"),
         ("return %4", "return %4 %3", "the result is bool[0]"),
         ("return %3", "return %3 %3", "each gradient must have the type"),
-        ("stop_gradient %1", "scalar number=0", "those that fourth takes"),
+        ("stop_gradient %1", "scalar number=0", "can hold no run-time scalar"),
         ("stop_gradient %1", "result %1 number=0", "the operand must be a tuple"),
         ("function @2", "function @1", "@1 is defined twice"),
         ("return %1\n", "", "inside a graph"),

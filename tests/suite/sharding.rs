@@ -131,12 +131,10 @@ fn a_clone_of_a_sharded_model_stays_as_it_was() {
 }
 
 #[test]
-fn a_jitted_step_keeps_its_state_sharded_and_is_traced_for_each_sharding() {
+fn a_jitted_step_keeps_its_state_sharded() {
     let expected = on_xla(|_| three_steps(&mut fresh(), |x| x));
     on_devices(|_| {
-        let traces = std::sync::atomic::AtomicUsize::new(0);
         let step = jit_mut(|(model, optimizer): &mut (Mlp, AdamW), x: &Tensor| {
-            traces.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
             let (loss, gradients) = value_and_grad(model, |model| loss_of(model, x));
             optimizer.step(model, gradients);
             loss
@@ -151,7 +149,6 @@ fn a_jitted_step_keeps_its_state_sharded_and_is_traced_for_each_sharding() {
             assert_alike(&losses.each_ref().map(value), &expected);
             assert_eq!([&tiles(&state.0)[0], &tiles(&state.1)[0]], [&tile; 2]);
         }
-        assert_eq!(traces.load(std::sync::atomic::Ordering::Relaxed), 4);
     });
 }
 

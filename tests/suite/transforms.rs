@@ -280,7 +280,7 @@ fn a_rule_that_hides_its_gradient_from_the_transposition_is_refused() {
 #[test]
 fn a_recomputed_function_gives_no_gradient_to_what_it_only_compares() {
     let f = |x: &Tensor| markstep::remat((x.clone(), x.sqrt()), |(x, root)| root.gt(1).if_else(x, x * 2));
-    on_interpreter(|| assert_eq!(value(&grad(&Tensor::new(0f32), markstep::jit(f))), 2.0));
+    on_interpreter(|| assert_eq!(value(&grad(&Tensor::new(0f32), |x| markstep::recompute(|| f(x)))), 2.0));
 }
 
 #[test]

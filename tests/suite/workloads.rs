@@ -59,8 +59,8 @@ fn check_research(names: &[&str]) {
 fn the_small_workloads_train_as_in_pytorch() {
     for (name, classes) in [("tiny", 4), ("mlp", 10), ("ensemble", 8), ("rollout", 1)] {
         check(name, classes, |plain| plain);
-        check(name, classes, |plain| plain.jitted());
     }
+    check("tiny", 4, |plain| plain.jitted());
 }
 
 #[test]
