@@ -151,7 +151,9 @@ impl Api {
         arguments.fields
     }
 
-    unsafe fn take_error(&self, error: Handle) -> Failure {
+    /// # Safety
+    /// The error must belong to the caller, who gives it up.
+    pub unsafe fn take_error(&self, error: Handle) -> Failure {
         // SAFETY: the error is live, and its message is copied before it is destroyed.
         unsafe {
             let code = self.call(sys::ErrorGetCode { error, code: 0 }).map_or(0, |filled| filled.code);

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
+use super::admission::{Admission, Permit};
 use super::api::{self, Api, Failure};
 use super::client_options::{self, GpuOptions, NamedValue};
 use super::donated::Donated;
@@ -34,6 +35,7 @@ pub struct Device {
     pub id: i64,
     kind: String,
     pub donated: Donated,
+    admission: Admission,
 }
 
 // SAFETY: PJRT clients and devices may be used from any thread, and these handles are never destroyed.
@@ -56,6 +58,11 @@ static PLUGINS: Mutex<Vec<Plugin>> = Mutex::new(Vec::new());
 impl Client {
     pub fn is_cpu(&self) -> bool {
         self.compiler.platform == "cpu"
+    }
+
+    /// Waits until `device` has room for a launch. Only a CPU that can run collectives needs a permit.
+    pub fn admit(&'static self, device: usize) -> Option<Permit> {
+        (self.visible > 1 && self.is_cpu()).then(|| self.devices[device].admission.wait_for_room())
     }
 
     pub fn shared(source: &PluginSource, cpu_devices: usize, gpu: &GpuOptions) -> Result<&'static Client> {
@@ -180,7 +187,7 @@ fn open(api: &Api, options: &[NamedValue], spans_processes: bool) -> Result<(Han
 impl Device {
     /// # Safety
     /// `handle` must be a device of a live client.
-    unsafe fn describe(api: &Api, handle: Handle) -> Result<Device, Failure> {
+    unsafe fn describe(api: &'static Api, handle: Handle) -> Result<Device, Failure> {
         // SAFETY: the device owns its description, which owns the string.
         unsafe {
             let described = api.call(sys::DeviceGetDescription { device: handle, ..Default::default() })?;
@@ -188,7 +195,7 @@ impl Device {
             let id = api.call(sys::DescriptionId { device_description, id: 0 })?.id.into();
             let kind = api.call(sys::DescriptionKind { device_description, ..Default::default() })?;
             let kind = api::text(kind.device_kind, kind.device_kind_size);
-            Ok(Device { handle, id, kind, donated: Donated::default() })
+            Ok(Device { handle, id, kind, donated: Donated::default(), admission: Admission::new(api) })
         }
     }
 }

@@ -150,6 +150,7 @@ impl Executable for Loaded {
             *count = *count % i32::MAX + 1;
             *count
         });
+        let permits: SmallVec<[_; 8]> = devices.iter().map(|&device| self.client.admit(device)).collect();
         let mut options = Struct::new(sys::ExecuteOptions {
             launch_id,
             non_donatable_input_indices: kept.as_ptr(),
@@ -180,6 +181,12 @@ impl Executable for Loaded {
         };
         // SAFETY: the lists outlive the call, hold this client's live buffers, and have room for every output.
         unsafe { self.client.api.call(execute) }?;
+        for (permit, &ended) in permits.into_iter().zip(&ended) {
+            if let Some(permit) = permit.filter(|_| !ended.is_null()) {
+                // SAFETY: the call gave us the event.
+                unsafe { permit.hold_until(ended) };
+            }
+        }
         let mut completions = SmallVec::new();
         for (position, ended) in ended.into_iter().enumerate().filter(|(_, ended)| !ended.is_null()) {
             // SAFETY: the call gave us the event.

@@ -1,5 +1,6 @@
 //! XLA, through a plugin that implements the PJRT C API.
 
+mod admission;
 mod api;
 mod buffer;
 mod client;

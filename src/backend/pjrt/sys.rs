@@ -106,6 +106,9 @@ structs! {
     EventDestroy "PJRT_Event_Destroy" at 5 { event: Handle }
     EventIsReady "PJRT_Event_IsReady" at 6 { event: Handle, is_ready: bool }
     EventAwait "PJRT_Event_Await" at 8 { event: Handle }
+    EventOnReady "PJRT_Event_OnReady" at 9 {
+        event: Handle, callback: Option<unsafe extern "C" fn(Handle, Handle)>, user_arg: Handle,
+    }
     NamedValue "PJRT_NamedValue" {
         name: *const u8, name_size: usize, r#type: c_int, int64_value: i64, value_size: usize,
     }
