@@ -71,6 +71,7 @@ pub use module::Module;
 pub use passes::rewrite::RewriteLevel;
 pub use runtime::{BackendKind, Config, Metrics, Platform, Recompile, Runtime};
 pub use target::MatmulPrecision;
+pub use tensor::random::RandomStream;
 pub use tensor::{
     Combine, ConvOptions, GridOptions, Index, Indices, Int, Interpolation, Ints, Keep, Operand, Order,
     Padding, PoolOptions, ReduceAxes, ResizeOptions, Side, Tensor, TensorData, seed,

@@ -12,7 +12,7 @@ use super::layout::Stored;
 use super::names::{RESERVED, error, model_tensors};
 use crate::module::Module;
 use crate::optim::{Optimizer, ParameterState, REMAINDER, Rule};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, keys};
 use crate::trace::{Generator, context};
 use crate::types::{DType, Result, Type};
 
@@ -40,7 +40,7 @@ pub fn save_training(
     model: &(impl Module + ?Sized),
     optimizer: &Optimizer<impl Rule>,
 ) -> Result<()> {
-    let Generator { seed, initialisations, samples } = context::generator(|it| *it);
+    let Generator { seed, initialisations, samples, .. } = context::generator(|it| it.clone());
     let mut state = vec![
         (RANDOM.into(), Tensor::new([seed, initialisations, samples])),
         (STEPS.into(), Tensor::new(optimizer.steps)),
@@ -95,8 +95,8 @@ pub fn resume(
         }
     }
     (optimizer.steps, optimizer.state) = (steps, state);
-    let generator = Generator { seed: random[0], initialisations: random[1], samples: random[2] };
-    context::generator(|it| *it = generator);
+    let generator = Generator { initialisations: random[1], samples: random[2], ..Generator::new(random[0]) };
+    keys::install(generator, steps);
     Ok(())
 }
 

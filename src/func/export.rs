@@ -8,13 +8,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::hlo;
 use crate::module::{Module, Path};
 use crate::runtime::Trigger;
-use crate::tensor::Tensor;
-use crate::trace::{self, Captured};
+use crate::tensor::{Tensor, keys};
+use crate::trace::{self, Captured, Node};
 use crate::transform::{inline, prune};
-use crate::types::{Error, Literal, Result};
+use crate::types::{DType, Error, Literal, Result, Type};
 
 /// Protocol buffers cannot be longer.
 const MAX_BYTES: usize = i32::MAX as usize;
+
+const RANDOM_KEY: &str = "random_key";
 
 /// A function that [`export`] recorded.
 #[derive(Clone)]
@@ -26,8 +28,9 @@ pub struct Exported {
 /// Records `function` as an XLA program for the shapes and dtypes of `model` and `inputs`, without running it.
 ///
 /// The program's parameters are the model's tensors, named and ordered as in [`Module::named_tensors`], and then the
-/// inputs. Its result is a tuple of what `function` returns. Everything else is fixed in the program: numbers, random
-/// keys and the values of captured tensors. `function` gets a copy of the model, so its changes do not last.
+/// inputs. If `function` draws random numbers, a last parameter, the `u64` scalar `random_key`, decides them. Its result is a
+/// tuple of what `function` returns. Everything else is fixed in the program: numbers and the values of captured tensors.
+/// `function` gets a copy of the model, so its changes do not last.
 ///
 /// ```
 /// # use markstep::prelude::*;
@@ -63,23 +66,32 @@ pub fn export<M: Module + Clone, const N: usize>(
         assert!(taken.insert(name), "export: two parameters are named `{name}`");
     }
 
-    let placeholder = |(name, it): &(String, Tensor)| {
-        Tensor::placeholder(it.ty(), &format!("`{name}` is a parameter of an exported function, so it"))
-    };
-    let parameters: Vec<Tensor> = named.iter().map(placeholder).collect();
+    let parameters: Vec<Tensor> = named.iter().map(|(name, it)| placeholder(name, it.ty())).collect();
+    let key = placeholder(RANDOM_KEY, &Type::scalar(DType::U64));
     let (mut copy, mut unused) = (model.clone(), parameters.iter());
     let mut next = || unused.next().expect("both visits of a module meet the same tensors");
     copy.visit_mut(&mut Path::default(), &mut |_, tensor| *tensor = next().clone());
     // A collective of placeholders could never run, and would fail the rank at its next step.
     let _collectives = trace::discard_collectives_on_panic();
-    let outputs = function(&mut copy, std::array::from_fn(|_| next()));
+    let (outputs, has_drawn) =
+        keys::drawing_from_parameter(&key, || function(&mut copy, std::array::from_fn(|_| next())));
     assert!(!outputs.is_empty(), "export: the function must return at least one tensor");
 
     let originals: FxHashMap<_, _> = named.iter().map(|(name, it)| (Arc::as_ptr(it.node()), name)).collect();
-    let [parameters, outputs] =
-        [&parameters, &outputs].map(|all| Vec::from_iter(all.iter().map(Tensor::node)));
-    let Captured { graph, nodes: captured, scalars } =
-        trace::capture(&parameters, &outputs, &[], |node| originals.contains_key(&Arc::as_ptr(node)));
+    let mut parameters = Vec::from_iter(parameters.iter().map(Tensor::node));
+    let mut parameter_names = Vec::from_iter(named.iter().map(|(name, _)| name.clone()));
+    let outputs = Vec::from_iter(outputs.iter().map(Tensor::node));
+    let capture = |parameters: &[&Arc<Node>]| {
+        trace::capture(parameters, &outputs, &[], |node| originals.contains_key(&Arc::as_ptr(node)))
+    };
+    let is_key = |node: &Arc<Node>| Arc::ptr_eq(node, key.node());
+    if has_drawn && capture(&parameters).nodes.iter().any(is_key) {
+        let is_free = parameter_names.iter().all(|name| name != RANDOM_KEY);
+        assert!(is_free, "export: two parameters are named `{RANDOM_KEY}`");
+        parameters.push(key.node());
+        parameter_names.push(RANDOM_KEY.into());
+    }
+    let Captured { graph, nodes: captured, scalars } = capture(&parameters);
     if let Some(name) = captured.iter().find_map(|node| originals.get(&Arc::as_ptr(node))) {
         panic!(
             "export: the function captures `{name}`, whose value would be fixed; use the function's arguments"
@@ -90,14 +102,21 @@ pub fn export<M: Module + Clone, const N: usize>(
 
     check_length(captured.iter().fold(0, |sum, node| node.kind.ty.bytes().saturating_add(sum)))?;
     let trigger = Trigger::here("export");
-    let constants = captured.iter().map(|it| trace::read(it, trigger)).collect::<Result<Vec<_>>>()?;
+    // A loop is handed the key even if it draws nothing.
+    let unused_key = Tensor::new(0u64);
+    let read = |node| trace::read(if is_key(node) { unused_key.node() } else { node }, trigger);
+    let constants = captured.iter().map(read).collect::<Result<Vec<_>>>()?;
     let constants: Vec<&Literal> = constants.iter().map(Arc::as_ref).collect();
-    let parameter_names: Vec<String> = named.iter().map(|(name, _)| name.clone()).collect();
     // The guards of the lowering look no further than their own graph.
     let graph = prune(&inline(&graph, &|_| false).0).0.with_scalars(&scalars);
     let hlo = hlo::bind(&hlo::lower(&graph, &[]), &parameter_names, &constants);
     check_length(hlo.len())?;
     Ok(Exported { hlo, parameter_names })
+}
+
+#[track_caller]
+fn placeholder(name: &str, ty: &Type) -> Tensor {
+    Tensor::placeholder(ty, &format!("`{name}` is a parameter of an exported function, so it"))
 }
 
 fn check_length(bytes: usize) -> Result<()> {

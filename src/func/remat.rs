@@ -35,11 +35,11 @@ where
             traced.replay(&Vec::from_iter(&all)).remove(0)
         });
     }
-    let (generator, is_first) = (context::generator(|it| *it), AtomicBool::new(true));
+    let (generator, is_first) = (context::generator(|it| it.clone()), AtomicBool::new(true));
     with_second_run(tensors_of(&inputs), move |tensors| {
         let _replay = (!is_first.swap(false, Ordering::Relaxed)).then(|| {
             (
-                context::scoped(|it| &mut it.generator, Some(generator)),
+                context::scoped(|it| &mut it.generator, Some(generator.clone())),
                 context::scoped(|it| &mut it.draws, None),
             )
         });

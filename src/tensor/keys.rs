@@ -1,11 +1,11 @@
 //! Random keys. Each is the Threefry block of a stream at a counter, which goes up by one for each draw.
 //!
 //! The host computes them, but in the body of a transform. There the stream and the counter are tensors, so that a body draws
-//! what its code would have drawn if it had been run in a plain loop.
+//! what its code would have drawn if it had been run in a plain loop. In an exported function, the stream is a parameter.
 
 use super::Tensor;
 use crate::ir::{Binary, Op};
-use crate::trace::{Draws, context};
+use crate::trace::{Draws, Generator, context};
 use crate::types::{DType, Type};
 
 /// A stream, and the counter of its next draw.
@@ -28,7 +28,8 @@ pub fn next_sample_key() -> u64 {
 
 #[track_caller]
 pub(super) fn next_key() -> Tensor {
-    if context::with(|context| context.draws.is_none()) {
+    let is_traced = context::with(|context| context.draws.is_some());
+    if !is_traced && context::generator(|generator| generator.exported_key.is_none()) {
         return word(next_sample_key());
     }
     let key = block(&position());
@@ -45,8 +46,12 @@ pub fn position() -> Position {
             [Tensor::from_node(stream), Tensor::from_node(counter) + word(count)]
         }
         None => {
-            let generator = context::generator(|it| *it);
-            [word(generator.sample_stream(context::rank())), word(generator.samples)]
+            let generator = context::generator(|it| it.clone());
+            let stream = match &generator.exported_key {
+                Some(key) => Tensor::from_node(key.clone()),
+                None => word(generator.sample_stream(context::rank())),
+            };
+            [stream, word(generator.samples)]
         }
     }
 }
@@ -63,4 +68,22 @@ pub fn drawing_from<R>(position: &[Tensor], body: impl FnOnce() -> R) -> (R, u64
     let draws = Draws { stream: position[0].node.clone(), counter: position[1].node.clone(), count: 0 };
     let _drawing = context::scoped(|context| &mut context.draws, Some(draws));
     (body(), context::with(|context| context.draws.as_ref().map_or(0, |draws| draws.count)))
+}
+
+/// Runs `body` with `key` as its stream, and also gives whether it may have drawn from that.
+pub fn drawing_from_parameter<R>(key: &Tensor, body: impl FnOnce() -> R) -> (R, bool) {
+    let outer = context::generator(|it| it.clone());
+    let inner = Generator { samples: 0, exported_key: Some(key.node.clone()), ..outer };
+    let _drawing = context::scoped(|context| &mut context.generator, Some(inner));
+    let result = body();
+    (result, context::generator(|it| it.samples > 0 || it.exported_key.is_none()))
+}
+
+/// Gives this thread a generator, from which threads that have yet to draw take their seeds. Ranks leave those threads
+/// alone, since they would race to seed them.
+pub fn install(generator: Generator, steps: u64) {
+    if context::with(|context| context.rank.is_none()) {
+        generator.seed_new_threads(steps);
+    }
+    context::with(|context| context.generator = Some(generator));
 }

@@ -2,6 +2,8 @@
 //! the same however often it is read, and neither a new draw nor a new seed recompiles.
 
 use std::f64::consts::TAU;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use super::arguments::sizes;
@@ -10,14 +12,64 @@ use crate::ir::{Binary, Op};
 use crate::trace::{self, Generator, context};
 use crate::types::{DType, Literal, Number, Type, threefry};
 
-/// Restarts this thread's random numbers: initial weights, dropout masks and samples.
+/// Restarts the program's random numbers: initial weights, dropout masks and samples.
+///
+/// This thread starts again from `seed`. Each other thread that has yet to draw gets a stream of its own, which depends on `seed`
+/// and on how many such threads drew before it. For one that does not depend on that order, use a [`RandomStream`].
 ///
 /// Ranks with the same seed draw the same initial weights, but different masks and samples.
 #[track_caller]
 pub fn seed(seed: u64) {
+    refuse_while_traced("seed");
+    keys::install(Generator::new(seed), 0);
+}
+
+#[track_caller]
+fn refuse_while_traced(action: &str) {
     let is_traced = context::with(|context| context.draws.is_some());
-    assert!(!is_traced, "seed: not possible inside vmap or a loop on the device; do it outside");
-    context::with(|context| context.generator = Some(Generator::new(seed)));
+    assert!(!is_traced, "{action}: not possible inside vmap or a loop on the device; do it outside");
+}
+
+/// Random numbers for one worker or task, which are the same whichever thread runs it, and whenever.
+///
+/// ```
+/// use markstep::{RandomStream, Tensor};
+///
+/// markstep::seed(0);
+/// std::thread::scope(|scope| {
+///     for _ in 0..4 {
+///         let mut stream = RandomStream::split();
+///         scope.spawn(move || stream.enter(|| Tensor::randn(8).to_vec::<f32>()));
+///     }
+/// });
+/// ```
+#[derive(Clone)]
+pub struct RandomStream(Generator);
+
+impl RandomStream {
+    /// A new stream, whose seed is the next draw of this thread. So it follows [`seed`] and a
+    /// [resumed](crate::checkpoint::resume) run.
+    #[track_caller]
+    pub fn split() -> RandomStream {
+        refuse_while_traced("RandomStream::split");
+        RandomStream(Generator::new(keys::next_sample_key()))
+    }
+
+    /// Runs `body` with the calling thread drawing from this stream. The next call goes on where this one stops.
+    #[track_caller]
+    pub fn enter<R>(&mut self, body: impl FnOnce() -> R) -> R {
+        refuse_while_traced("RandomStream::enter");
+        let _entered = context::scoped(|context| &mut context.generator, Some(self.0.clone()));
+        let outcome = catch_unwind(AssertUnwindSafe(body));
+        self.0 = context::generator(|generator| generator.clone());
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+}
+
+impl fmt::Debug for RandomStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RandomStream").field("seed", &self.0.seed).finish_non_exhaustive()
+    }
 }
 
 /// `f32` initial values, computed on the host from 64 random bits each, and only if nothing replaces them first.

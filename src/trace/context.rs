@@ -36,7 +36,7 @@ struct Emptier;
 
 impl Drop for Emptier {
     fn drop(&mut self) {
-        let generator = CONTEXT.with(|context| context.borrow().generator);
+        let generator = CONTEXT.with(|context| context.borrow().generator.clone());
         drop(CONTEXT.with(|context| context.replace(Context { generator, ..Context::default() })));
     }
 }
@@ -94,5 +94,5 @@ pub fn rank() -> usize {
 }
 
 pub fn generator<R>(body: impl FnOnce(&mut Generator) -> R) -> R {
-    with(|context| body(context.generator.get_or_insert_with(Generator::unseeded)))
+    with(|context| body(context.generator.get_or_insert_with(Generator::for_new_thread)))
 }

@@ -1,18 +1,21 @@
 //! The source of random keys.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
 
 use super::Node;
 use crate::types::threefry::block;
 
 /// Initial weights and samples come from separate streams, so drawing one kind never shifts the other. Each
 /// rank has a stream of samples of its own, and all share that of weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Generator {
     pub seed: u64,
     pub initialisations: u64,
     pub samples: u64,
+    /// While a function is exported, the parameter from which its stream of samples comes.
+    pub exported_key: Option<Arc<Node>>,
 }
 
 /// Stands in for the generator in the body of a transform, which must draw other numbers each time that it runs.
@@ -23,23 +26,31 @@ pub struct Draws {
     pub count: u64,
 }
 
+/// The seed of the next thread that draws without one. Threads take successive seeds, so no two draw the same numbers.
+static NEXT_THREAD_SEED: Mutex<u64> = Mutex::new(1 << 63);
+
 impl Generator {
     pub fn new(seed: u64) -> Generator {
-        Generator { seed, initialisations: 0, samples: 0 }
+        Generator { seed, initialisations: 0, samples: 0, exported_key: None }
     }
 
-    /// Threads that never call `seed` take successive seeds, so that they do not draw the same numbers.
-    pub(super) fn unseeded() -> Generator {
-        static NEXT_SEED: AtomicU64 = AtomicU64::new(1 << 63);
-        Generator::new(NEXT_SEED.fetch_add(1, Ordering::Relaxed))
+    pub(super) fn for_new_thread() -> Generator {
+        Generator::new(take_and_increment(&mut NEXT_THREAD_SEED.lock()))
+    }
+
+    /// Makes the seeds of the threads that have yet to draw depend on this generator's state, and on `steps` of training.
+    pub fn seed_new_threads(&self, steps: u64) {
+        // No rank has this stream.
+        let stream = block(self.seed, u64::MAX);
+        *NEXT_THREAD_SEED.lock() = block(block(stream, self.samples), steps);
     }
 
     pub fn next_initialisation_key(&mut self) -> u64 {
-        next_key(block(self.seed, 0), &mut self.initialisations)
+        block(block(self.seed, 0), take_and_increment(&mut self.initialisations))
     }
 
     pub fn next_sample_key(&mut self, rank: usize) -> u64 {
-        next_key(self.sample_stream(rank), &mut self.samples)
+        block(self.sample_stream(rank), take_and_increment(&mut self.samples))
     }
 
     pub fn sample_stream(&self, rank: usize) -> u64 {
@@ -47,6 +58,8 @@ impl Generator {
     }
 }
 
-fn next_key(stream: u64, counter: &mut u64) -> u64 {
-    block(stream, std::mem::replace(counter, counter.wrapping_add(1)))
+fn take_and_increment(counter: &mut u64) -> u64 {
+    let value = *counter;
+    *counter = value.wrapping_add(1);
+    value
 }

@@ -55,7 +55,7 @@ fn a_program_computes_with_other_weights_and_inputs() {
 }
 
 #[test]
-fn captured_tensors_numbers_and_random_keys_are_fixed() {
+fn captured_tensors_numbers_and_draws_after_a_seed_are_fixed() {
     let table = whole(0.0, &[2, 3]);
     let mut captured = DTYPES.map(|dtype| table.abs().cast(dtype)).to_vec();
     captured.push(table.cast(DType::I32));
@@ -70,6 +70,54 @@ fn captured_tensors_numbers_and_random_keys_are_fixed() {
     assert_eq!(exported.parameter_names(), ["x"]);
     let x = whole(5.0, &[2, 3]);
     assert_computes(&exported, std::slice::from_ref(&x), &function(&x));
+}
+
+/// What a program of `x` and a key gives for ones.
+fn run_with_key(exported: &Exported, key: u64, results: usize) -> Vec<Literal> {
+    assert_eq!(exported.parameter_names(), ["x", "random_key"]);
+    let ones = Literal::from_slice(&[1f32; 64], &[64]);
+    let types = vec![ones.ty().clone(); results];
+    run_hlo(exported.hlo_proto(), &[ones, Literal::from_slice(&[key], &[])], &types).unwrap()
+}
+
+#[test]
+fn a_program_that_draws_takes_its_key_as_a_parameter() {
+    let functions: [fn(&Tensor) -> Tensor; 4] = [
+        |x| x.dropout(0.5),
+        |x| markstep::vmap(x, |x| x.dropout(0.5)),
+        |x| markstep::scan(&(), x, |(), x| ((), x.dropout(0.5))).1,
+        |x| markstep::cond(&x.sum(..).gt(0), || x.dropout(0.5), || x.clone()),
+    ];
+    for function in functions {
+        let exported =
+            export(&(), [("x", &Tensor::zeros(64))], |_, [x]| vec![function(x), function(x)]).unwrap();
+        let masks = run_with_key(&exported, 1, 2);
+        assert_ne!(masks[0], masks[1]);
+        assert_eq!(run_with_key(&exported, 1, 2), masks);
+        assert_ne!(run_with_key(&exported, 2, 2)[0], masks[0]);
+    }
+}
+
+#[test]
+fn an_exported_gradient_has_the_mask_of_its_forward_pass() {
+    let exported = export(&(), [("x", &Tensor::zeros(64))], |_, [x]| {
+        let (dropped, pull) =
+            markstep::vjp(std::slice::from_ref(x), |x| markstep::remat(x[0].clone(), |x| x.dropout(0.5)));
+        vec![dropped, pull(x).remove(0)]
+    });
+    let results = run_with_key(&exported.unwrap(), 1, 2);
+    assert_eq!(results[0], results[1]);
+}
+
+#[test]
+fn a_program_that_draws_nothing_takes_no_key() {
+    markstep::seed(0);
+    let noise = Tensor::rand(3);
+    let function = |x: &Tensor| markstep::scan(&(), x, |(), x| ((), -x)).1 * &noise;
+    let x = whole(0.0, &[3]);
+    let exported = export(&(), [("x", &x)], |_, [x]| vec![function(x)]).unwrap();
+    assert_eq!(exported.parameter_names(), ["x"]);
+    assert_computes(&exported, std::slice::from_ref(&x), &[function(&x)]);
 }
 
 #[test]

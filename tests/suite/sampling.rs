@@ -1,5 +1,7 @@
 //! Tokens are drawn as often as their filtered probabilities say.
 
+mod threads;
+
 use markstep::nn::Sampler;
 use markstep::prelude::*;
 
