@@ -1,5 +1,7 @@
 //! Twenty steps of each optimizer against PyTorch's.
 
+mod stored_runs;
+
 use markstep::optim::{Group, Optimizer, Rule};
 use markstep::prelude::*;
 
