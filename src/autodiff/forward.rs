@@ -118,7 +118,7 @@ fn tangent(op: &Op, x: &[Tensor], y: &Tensor, t: &[Option<Tensor>]) -> Option<Te
                 x.iter().zip(t).map(|(x, t)| t.clone().unwrap_or_else(|| absent(x))).collect();
             Some(Tensor::apply(op.clone(), &Vec::from_iter(&operands)))
         }
-        Op::Barrier => t[0].clone(),
+        Op::Barrier | Op::Check(_) => t[0].clone(),
         Op::StopGradient => None,
         Op::Collective(ref forward) => Some(collective::tangent(forward.exchange, &x[0], y, t[0].as_ref()?)),
     }
@@ -166,7 +166,7 @@ fn nonlinearity(graph: &Graph) -> Option<&'static str> {
             }
             Op::Reverse(_) | Op::Slice { .. } | Op::Pad { .. } | Op::Concat(_) | Op::Cumsum(_) => is_float,
             Op::DynamicSlice { .. } | Op::DynamicUpdate(_) | Op::Gather(_) | Op::ScatterAdd(_) => is_float,
-            Op::Result(..) | Op::Barrier | Op::Shard(_) | Op::Collective(_) => is_float,
+            Op::Result(..) | Op::Check(_) | Op::Barrier | Op::Shard(_) | Op::Collective(_) => is_float,
             // Of these, only a call with a gradient of its own gets here, and its rule is trusted.
             Op::Input(..) | Op::Scalar(..) | Op::Scalars(..) | Op::Constant(..) | Op::Iota(..) => is_float,
             Op::Call(_) | Op::Scan(..) | Op::While(_) | Op::Cond(_) => is_float,

@@ -92,6 +92,7 @@ pub fn gradient(op: &Op, side: usize, x: &[Tensor], y: &Tensor, g: &Tensor) -> O
         Op::Conv(ref conv) if side == 0 => conv::input_gradient(conv, &x[0], &x[1], g),
         Op::Conv(ref conv) => conv::kernel_gradient(conv, &x[0], &x[1], g),
         Op::Shard(_) => Tensor::apply(op.clone(), &[g]),
+        Op::Check(_) => g.clone(),
         Op::Barrier if side == 0 => g.clone(),
         Op::Barrier | Op::StopGradient => return None,
         Op::Collective(ref forward) => collective::gradient(forward.exchange, &x[0], y, g),

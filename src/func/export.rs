@@ -10,7 +10,7 @@ use crate::module::{Module, Path};
 use crate::runtime::Trigger;
 use crate::tensor::{Tensor, keys};
 use crate::trace::{self, Captured, Node};
-use crate::transform::{inline, prune};
+use crate::transform::{inline, prune, spoil_results_of_bad_data};
 use crate::types::{DType, Error, Literal, Result, Type};
 
 /// Protocol buffers cannot be longer.
@@ -108,7 +108,7 @@ pub fn export<M: Module + Clone, const N: usize>(
     let constants = captured.iter().map(read).collect::<Result<Vec<_>>>()?;
     let constants: Vec<&Literal> = constants.iter().map(Arc::as_ref).collect();
     // The guards of the lowering look no further than their own graph.
-    let graph = prune(&inline(&graph, &|_| false).0).0.with_scalars(&scalars);
+    let graph = prune(&inline(&spoil_results_of_bad_data(&graph), &|_| false).0).0.with_scalars(&scalars);
     let hlo = hlo::bind(&hlo::lower(&graph, &[]), &parameter_names, &constants);
     check_length(hlo.len())?;
     Ok(Exported { hlo, parameter_names })

@@ -134,7 +134,7 @@ fn node(b: &mut Builder, node: &Node, x: &[Value], types: &[&Type], parameters: 
         Op::Conv(convolution) => conv::lower(b, convolution, x, types, ty),
         Op::Collective(collective) => collective::lower(b, collective, x[0], types[0], ty),
         Op::Shard(spread) if b.partitions.is_some() => sharding::constrained(b, x[0], spread),
-        Op::StopGradient | Op::Shard(_) => x[0],
+        Op::StopGradient | Op::Check(_) | Op::Shard(_) => x[0],
         Op::Call(function) => {
             if let Some(result) =
                 Routine::named(&function.name).and_then(|it| routine::lower(b, it, x, types[0], ty))

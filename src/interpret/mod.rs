@@ -80,7 +80,9 @@ fn evaluate_node(node: &Node, x: &[&Array], input: Inputs, scalars: &[u64]) -> R
         Op::Select => flat(&|i| if x[0].bits[i] != 0 { x[1].bits[i] } else { x[2].bits[i] }),
         Op::Convert(_) => flat(&|i| dtype.encode(x[0].number(i))),
         Op::Broadcast { axes, .. } => moved(&|index| *index = axes.sizes(index)),
-        Op::Reshape(_) | Op::StopGradient | Op::Barrier | Op::Shard(_) => flat(&|i| x[0].bits[i]),
+        Op::Reshape(_) | Op::StopGradient | Op::Check(_) | Op::Barrier | Op::Shard(_) => {
+            flat(&|i| x[0].bits[i])
+        }
         Op::Transpose(order) => {
             let inverse = order.inverse();
             moved(&|index| *index = inverse.sizes(index))

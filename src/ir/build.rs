@@ -117,6 +117,7 @@ impl Function {
         Ok(Arc::new(Function {
             name: name.into(),
             meshes: body.meshes(),
+            has_checks: body.has_checks(),
             body,
             gradient,
             fingerprint,

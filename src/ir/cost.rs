@@ -28,7 +28,7 @@ pub fn of_op(op: &Op, operands: &[&Type], result: &Type) -> u64 {
     };
     1 + match op {
         Op::Input(..) => return 0,
-        Op::Constant(..) | Op::Scalars(..) | Op::StopGradient | Op::Result(..) => 0,
+        Op::Constant(..) | Op::Scalars(..) | Op::StopGradient | Op::Check(_) | Op::Result(..) => 0,
         Op::Call(_) if op.is_view() => 1,
         Op::Call(_) | Op::Cond(_) => calls(1),
         Op::Scan(_, scan) => calls(scan.length as u64),

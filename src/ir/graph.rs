@@ -10,7 +10,7 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 use smallvec::SmallVec;
 
 use super::{
-    Binary, Collective, Comparison, Conv, Dot, Fingerprint, Indexing, Kernel, Reduction, Scan, Unary,
+    Binary, Check, Collective, Comparison, Conv, Dot, Fingerprint, Indexing, Kernel, Reduction, Scan, Unary,
 };
 use crate::types::{Axes, DType, Quantization, Shape, Sharding, Type};
 
@@ -104,6 +104,9 @@ pub enum Op {
     Result(usize, Type),
     /// `(x)`: `x`, through which no gradient flows.
     StopGradient,
+    /// `(x)`: `x`. If an element is not as required, all that depends on this is an error. The first pass turns these into
+    /// primitives and outputs.
+    Check(Check),
     /// `(x, after)`: `x`, but opaque to every optimizer, and not available until `after` is.
     Barrier,
     /// `(x)`: `x`, spread over devices in this way. A target that partitions no program leaves it where it is.
@@ -154,6 +157,7 @@ pub struct Function {
     pub(super) cost_ns: u64,
     /// How deeply functions nest in it, itself included.
     pub(super) depth: usize,
+    pub(super) has_checks: bool,
     /// The devices of its shardings, or those of its callees, without repeats.
     pub(super) meshes: Vec<Arc<[usize]>>,
     /// The format of the blocks that it decodes, if its name says that it does.
@@ -170,6 +174,11 @@ impl Function {
 impl Op {
     pub fn is_collective(&self) -> bool {
         matches!(self, Op::Collective(_))
+    }
+
+    /// Whether it is a check, or holds one.
+    pub fn has_checks(&self) -> bool {
+        matches!(self, Op::Check(_)) || self.functions().iter().any(|function| function.has_checks)
     }
 
     pub fn functions(&self) -> &[Arc<Function>] {
@@ -248,6 +257,10 @@ impl Graph {
             .chain(&self.outputs)
             .for_each(|&id| readers[id] += 1);
         readers
+    }
+
+    pub fn has_checks(&self) -> bool {
+        self.nodes.values().any(|node| node.op.has_checks())
     }
 
     /// The functions of each op, in order.

@@ -179,7 +179,7 @@ fn result_type(op: &Op, operands: &[&Type]) -> Result<Type, String> {
             let [_] = exactly(operands)?;
             ty.clone()
         }
-        Op::StopGradient => exactly::<1>(operands)?[0].clone(),
+        Op::StopGradient | Op::Check(_) => exactly::<1>(operands)?[0].clone(),
         Op::Barrier => {
             let [x, _] = exactly(operands)?;
             x.clone()

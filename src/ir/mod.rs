@@ -5,6 +5,7 @@
 
 mod attributes;
 mod build;
+mod check;
 pub mod cost;
 mod graph;
 mod hash;
@@ -17,6 +18,7 @@ mod print;
 pub use attributes::{
     Binary, Collective, Comparison, Conv, Dot, Exchange, Indexing, Kernel, Reduction, Scan, Unary, Window,
 };
+pub use check::{Check, Requirement};
 pub use cranelift_entity::EntityRef;
 pub use graph::{Function, Graph, Id, Node, Op, Operands, PerNode};
 pub use hash::Fingerprint;

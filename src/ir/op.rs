@@ -119,6 +119,7 @@ impl Op {
             Op::Cond(_) => "cond",
             Op::Result(..) => "result",
             Op::StopGradient => "stop_gradient",
+            Op::Check(_) => "check",
             Op::Barrier => "barrier",
             Op::Shard(_) => "shard",
             Op::Kernel(_) => "kernel",

@@ -114,6 +114,7 @@ fn write_attributes(f: &mut Formatter<'_>, op: &Op, numbers: &Numbers) -> fmt::R
             write_list(f, "parts", sharding.parts().iter())?;
             write_list(f, "devices", sharding.holders().iter())
         }
+        Op::Check(check) => write!(f, " op={}", check.op),
         Op::Kernel(kernel) => {
             write!(f, " name={}", kernel.name)?;
             write_list(f, "description", kernel.description.iter())

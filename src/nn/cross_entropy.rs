@@ -1,8 +1,9 @@
 //! Cross-entropy from logits, over many classes or two.
 
 use super::loss::{Reduction, require_same_shape};
-use crate::tensor::{Tensor, composite, lit, require};
-use crate::types::{Axes, DType};
+use crate::ir::Requirement;
+use crate::tensor::{Tensor, lit, require};
+use crate::types::Axes;
 
 /// The mean cross-entropy, with the defaults of [`CrossEntropy`].
 #[track_caller]
@@ -47,7 +48,8 @@ impl CrossEntropy {
     }
 
     /// `logits` are `[classes]` or `[batch, classes, ..]`. `target` holds integer labels, in that shape without
-    /// the classes, or probabilities in the same shape. A label out of range gives NaN. The loss is at least `f32`.
+    /// the classes, or probabilities in the same shape. The loss is at least `f32`. A label out of range is an
+    /// [`Error::Data`](crate::Error::Data).
     #[track_caller]
     pub fn loss(&self, logits: &Tensor, target: &Tensor) -> Tensor {
         let (op, smoothing) = ("cross_entropy", self.label_smoothing);
@@ -75,11 +77,12 @@ impl CrossEntropy {
         }
         let fits = target.shape() == &scores.shape()[..scores.rank() - 1];
         require!(fits, [logits, target], "{op}: the labels must have the logits' shape without axis {axis}");
-        let labels = target.as_indices(op);
+        let labels =
+            target.as_indices(op).checked(op, Requirement::Label { classes, ignored: self.ignore_index });
         let is_counted = labels.ne(self.ignore_index);
         let shares = match weight {
-            Some(weight) => is_counted.if_else(weight.index_select(0, &labels), lit(0)),
-            None => equal_shares(&labels, &is_counted, classes, scores.dtype()),
+            Some(weight) => is_counted.if_else(weight.gathered(0, 0, &labels), lit(0)),
+            None => is_counted.cast(scores.dtype()),
         };
         let operands = [&scores, &log_probabilities, &labels, &is_counted, &shares];
         let loss = negative_log_likelihood(self.reduction, operands);
@@ -89,15 +92,6 @@ impl CrossEntropy {
         let uniform = reduced(self.reduction, &weighted.sum(-1), &is_counted, &shares);
         loss * (1.0 - smoothing) - uniform * (smoothing / classes as f64)
     }
-}
-
-/// 1 for a label that counts, and NaN if it is out of range. Multiplying by that spoils the gradient as well as the loss.
-#[track_caller]
-fn equal_shares(labels: &Tensor, is_counted: &Tensor, classes: usize, dtype: DType) -> Tensor {
-    composite!("equal_shares", (classes, dtype), [labels, is_counted], {
-        let ones = Tensor::constant(1.0, labels.ty().with_dtype(dtype));
-        is_counted.if_else(ones.poisoned_unless(Some(&labels.is_below(classes))), lit(0))
-    })
 }
 
 #[track_caller]

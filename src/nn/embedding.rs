@@ -44,11 +44,11 @@ impl Embedding {
         Embedding { weight, padding_index: Some(index), ..self }
     }
 
-    /// From integers `[..]` to `[.., width]`. An index out of range gives a row of NaN.
+    /// From integers `[..]` to `[.., width]`. An index out of range is an [`Error::Data`](crate::Error::Data).
     #[track_caller]
     pub fn forward(&self, indices: &Tensor) -> Tensor {
-        let indices = indices.as_indices("Embedding");
-        let rows = self.weight.index_select(0, &indices);
+        let indices = indices.indices_below("Embedding", self.weight.size(0));
+        let rows = self.weight.gathered(0, 0, &indices);
         let mut values = rows.detach();
         if let Some(max_norm) = self.max_norm {
             values = values.rounded_once(|rows| {
@@ -66,7 +66,7 @@ impl Embedding {
         if self.scale_grad_by_freq {
             let (flat, ones) = (indices.reshape(-1), indices.filled(1.0).reshape(-1));
             let counts =
-                flat.new_zeros(self.weight.size(0)).index_add(0, &flat, &ones).index_select(0, &indices);
+                flat.new_zeros(self.weight.size(0)).added_at(0, &flat, &ones).gathered(0, 0, &indices);
             surrogate = surrogate.rounded_once(|rows| rows / counts.unsqueeze(-1));
         }
         if let Some(padding) = self.padding_index {

@@ -1,6 +1,7 @@
 //! A lookup table whose rows are combined in groups.
 
 use super::init;
+use crate::ir::Requirement;
 use crate::module;
 use crate::module::Setting;
 use crate::tensor::{Combine, Side, Tensor, lit, require};
@@ -46,18 +47,25 @@ impl EmbeddingBag {
         let (offsets, fits) =
             (offsets.as_indices("EmbeddingBag"), indices.rank() == 1 && offsets.rank() == 1);
         require!(fits, [indices, offsets], "EmbeddingBag: the indices and the offsets must be vectors");
-        let bags = offsets.searchsorted(Tensor::arange(indices.numel()), Side::Right) - lit(1);
-        let ends = offsets.padded_with(0, [0, 1, 0], indices.numel() as f64).sliced(0, 1, offsets.numel(), 1);
-        let is_sorted = (offsets.le(ends) & offsets.ge(lit(0))).all(..);
-        self.combined(indices, weights, &bags, offsets.numel()).poisoned_unless(Some(&is_sorted))
+        let up_to = |noun, most| Requirement::UpTo { noun, most };
+        let (count, total) = (offsets.numel(), indices.numel());
+        let offsets = offsets.checked("EmbeddingBag", up_to("an offset", total));
+        let sizes = offsets.padded_with(0, [0, 1, 0], total as f64).sliced(0, 1, count, 1) - &offsets;
+        let ends =
+            &offsets + sizes.checked("EmbeddingBag", up_to("the step from one offset to the next", total));
+        let first =
+            offsets.sliced(0, 0, count.min(1), 1).checked("EmbeddingBag", up_to("the first offset", 0));
+        let bags = ends.searchsorted(Tensor::arange(total) + first.sum(..), Side::Right);
+        self.combined(indices, weights, &bags, count)
     }
 
     /// `bags` has the bag of each index.
     #[track_caller]
     fn combined(&self, indices: &Tensor, weights: Option<&Tensor>, bags: &Tensor, count: usize) -> Tensor {
         let flat = [indices.numel()];
-        let (listed, mut bags) = (indices.as_indices("EmbeddingBag").reshaped(&flat), bags.reshaped(&flat));
-        let mut rows = self.weight.index_select(0, &listed).widened();
+        let listed = indices.indices_below("EmbeddingBag", self.weight.size(0)).reshaped(&flat);
+        let mut bags = bags.reshaped(&flat);
+        let mut rows = self.weight.gathered(0, 0, &listed).widened();
         if let Some(weights) = weights {
             require!(
                 weights.shape() == indices.shape(),
@@ -72,10 +80,10 @@ impl EmbeddingBag {
         }
         let zeros = Tensor::constant(0.0, Type::new(rows.dtype(), &[count + 1, rows.size(1)]));
         let combined = match *self.combine {
-            Combine::Sum => zeros.index_add(0, &bags, &rows),
+            Combine::Sum => zeros.added_at(0, &bags, &rows),
             Combine::Mean => {
                 let sizes = bags.bincount(None, count + 1).maximum(lit(1)).cast(DType::F32);
-                zeros.index_add(0, &bags, &rows) / sizes.unsqueeze(1)
+                zeros.added_at(0, &bags, &rows) / sizes.unsqueeze(1)
             }
             combine => {
                 zeros.scatter_reduce(0, &bags.unsqueeze(1).broadcast_to(rows.shape()), &rows, combine, false)

@@ -112,13 +112,13 @@ pub fn binary_cross_entropy(input: &Tensor, target: &Tensor, reduction: Reductio
 }
 
 /// Minus the log-probability of each label, for `[batch, classes, ..]` and `[batch, ..]`. A label out of range
-/// gives NaN; [`CrossEntropy`](super::CrossEntropy) can ignore or weight labels.
+/// is an [`Error::Data`](crate::Error::Data); [`CrossEntropy`](super::CrossEntropy) can ignore or weight labels.
 #[track_caller]
 pub fn nll_loss(log_probabilities: &Tensor, labels: &Tensor, reduction: Reduction) -> Tensor {
     let (x, y) = (log_probabilities.ty(), labels.ty());
     let fits = x.rank() >= 2 && Axes::from([1]).complement(x.rank()).sizes(&x.shape) == y.shape;
     assert!(fits, "nll_loss: the labels must have the input's shape without axis 1, got {x} and {y}");
-    reduction.apply(-log_probabilities.widened().gather(1, &labels.unsqueeze(1)).squeeze(1))
+    reduction.apply(-log_probabilities.widened().gather_as("nll_loss", 1, &labels.unsqueeze(1)).squeeze(1))
 }
 
 /// The terms `target * (log(target) - log_input)` of the Kullback-Leibler divergence.

@@ -3,6 +3,7 @@
 use super::Dropout;
 use super::cells::{Cell, GruCell, LstmCell, LstmState, RnnCell, require_state};
 use crate::func::{scan, scan_reverse};
+use crate::ir::Requirement;
 use crate::module::{Module, Path, Structure, replaced, tensors_of};
 use crate::tensor::{Tensor, lit, require};
 
@@ -44,9 +45,9 @@ impl<C: Cell> Layers<C> {
         if let Some(lengths) = lengths {
             let fits = lengths.shape() == [x.size(0)] && lengths.dtype().is_integer();
             require!(fits, [x, lengths], "{}: needs an integer length for each sequence", C::NAME);
+            let lengths = lengths.checked(C::NAME, Requirement::UpTo { noun: "a length", most: x.size(1) });
             let mask = is_within.insert(Tensor::iota(0, &[x.size(1), 1]).lt(lengths).unsqueeze(-1));
-            let is_valid = lengths.as_indices(C::NAME).is_below(x.size(1) + 1).unsqueeze(-1);
-            sequence = mask.if_else(sequence.poisoned_unless(Some(&is_valid)), lit(0));
+            sequence = mask.if_else(sequence, lit(0));
         }
         let _site = crate::trace::attribute_to_caller();
         let initial = Vec::from_iter(tensors_of(&state).iter().map(|part| part.unbind(0)));

@@ -51,8 +51,8 @@ impl Sampler {
         Sampler { top_p, ..self }
     }
 
-    /// An `i64` position along the last axis. Unless the temperature is 0, a row that has a NaN, or nothing but `-inf`, gives
-    /// `i64::MIN`.
+    /// An `i64` position along the last axis. Unless the temperature is 0, a row that has a NaN, or nothing but `-inf`, is an
+    /// [`Error::Data`](crate::Error::Data).
     #[track_caller]
     pub fn sample(&self, logits: &Tensor) -> Tensor {
         logits.require_float("sample");
@@ -66,15 +66,15 @@ impl Sampler {
             return self.sample_nucleus(&logits);
         }
         let (best, tokens) = logits.topk(self.top_k, -1, Order::Descending);
-        tokens.gather(-1, &self.sample_nucleus(&best).unsqueeze(-1)).squeeze(-1)
+        let last = tokens.rank() - 1;
+        tokens.gathered(last, last, &self.sample_nucleus(&best))
     }
 
     /// A draw is the token whose logit is greatest once noise has been added. If that token is outside the nucleus, so is every
     /// one that is no likelier, and the same noise chooses among the rest. That takes about `1 - ln(top_p)` passes, and no sort.
     #[track_caller]
     fn sample_nucleus(&self, logits: &Tensor) -> Tensor {
-        let (logits, is_valid) = logits.below_finite_peak();
-        let logits = logits / self.temperature;
+        let logits = logits.below_finite_peak("sample") / self.temperature;
         let (last, noisy) = (logits.rank() - 1, &logits + Tensor::gumbel(logits.shape()));
         let mut tokens = noisy.argmax(-1);
         if self.top_p < 1.0 {
@@ -95,6 +95,6 @@ impl Sampler {
                 },
             );
         }
-        tokens.poisoned_unless(Some(&is_valid))
+        tokens
     }
 }

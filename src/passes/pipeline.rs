@@ -17,7 +17,7 @@ use super::segment::Cut;
 use super::select::{is_claimed, select_kernels};
 use crate::ir::{Function, Graph, Id, Op, PerNode};
 use crate::target::{Routine, Target};
-use crate::transform::{inline, prune};
+use crate::transform::{Legend, inline, lower_checks, prune};
 use crate::types::{Sharding, Site};
 
 /// Everything that decides a plan, and where each node was recorded.
@@ -39,6 +39,16 @@ impl Step {
             sites: graph.per_node(site),
             graph,
         }
+    }
+
+    /// Gives the legend of each report, which is one more output.
+    fn lower_checks(&mut self) -> Vec<Legend> {
+        if !self.graph.has_checks() {
+            return Vec::new();
+        }
+        let lowered = lower_checks(&self.graph);
+        self.replace((lowered.graph, lowered.origins));
+        lowered.legends
     }
 
     pub fn inline(&mut self, keeps: &dyn Fn(&Function) -> bool) {
@@ -103,6 +113,8 @@ impl Pipeline<'_> {
                 || Routine::named(&function.name).is_some()
                 || is_claimed(function, self.target)
         };
+        let own_outputs = step.graph.outputs.len();
+        let legends = timed!(self.rewrite_time, "checks", step.lower_checks());
         timed!(self.rewrite_time, "inline", step.inline(&keeps));
         let may_reorder = self.level >= RewriteLevel::Default;
         let rolled = || roll(&step.graph, &step.sites, self.target, &mut self.loops);
@@ -120,7 +132,9 @@ impl Pipeline<'_> {
         let latest = padded.as_ref().map_or(&*graph, |padded| &padded.graph);
         let latest = timed!(self.rewrite_time, "canonicalize", canonicalize(latest, self.level, self.target));
         let ignores_sizes = padded.as_ref().is_some_and(|padded| padded.has_many_sizes);
-        let hints = Hints { gives_numbers_early: is_mostly_loops, ignores_sizes };
+        let reports = (own_outputs..step.graph.outputs.len())
+            .map(|it| layout.as_ref().map_or(it, |layout| layout.output(it)));
+        let hints = Hints { gives_numbers_early: is_mostly_loops, reports: reports.collect(), ignores_sizes };
         let mut cut = timed!(self.cut_time, "cut", cut(&latest, self.target, hints));
         timed!(self.cut_time, "schedule", schedule(&mut cut));
         donate(
@@ -130,7 +144,7 @@ impl Pipeline<'_> {
         padded.iter().for_each(|padded| padded.connect(&graph, &mut cut));
         layout.into_iter().for_each(|layout| layout.connect(&mut cut));
         form_loops(&mut cut, self.target);
-        cut
+        Cut { legends, ..cut }
     }
 
     fn pad(&mut self, graph: &Graph) -> Option<Padded> {

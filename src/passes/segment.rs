@@ -1,6 +1,7 @@
 //! A step in pieces: what the cutter makes, the later passes refine, and the runtime launches.
 
 use crate::ir::Graph;
+use crate::transform::Legend;
 use crate::types::Type;
 
 /// Where a value waits between invocations. The step's inputs fill the first slots, in order.
@@ -13,7 +14,9 @@ pub struct Cut {
     /// In the order that they run.
     pub invocations: Vec<Invocation>,
     pub slots: usize,
+    /// The step's own, and then the report of each of `legends`.
     pub outputs: Vec<Slot>,
+    pub legends: Vec<Legend>,
     /// Put together from the step's inputs, before any invocation.
     pub stacked_inputs: Vec<Stack>,
     /// Handed out as rows, after all of them.

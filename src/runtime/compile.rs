@@ -7,6 +7,7 @@ use std::thread::{Scope, ScopedJoinHandle};
 use super::diagnostics::explain::{Outline, Recompile, Trigger};
 use super::plan::{Plan, Runnable};
 use super::programs::Devices;
+use super::verdict::Dependences;
 use super::{Runtime, Shared};
 use crate::backend::cpu::{cores, tuning};
 use crate::ir::Fingerprint;
@@ -54,6 +55,7 @@ impl Shared {
         occasion: Occasion,
     ) -> Result<(Arc<Plan>, Recompile)> {
         let mesh = self.mesh_of(&step)?;
+        let mut dependences = Dependences::of(&step.graph);
         let target = if mesh.is_some() { self.target.on_a_mesh() } else { self.target };
         let (mut cut, loops, padding) = self.run_passes(&target, self.config.rewrite, |passes| {
             let may_pad = self.config.padding && occasion != Occasion::Revised(Revision::Settled);
@@ -61,6 +63,7 @@ impl Shared {
             passes.may_tighten = occasion != Occasion::ExpectedWarm;
             (passes.on_step(&mut step), passes.loops(), passes.padding.take())
         });
+        dependences.legends = std::mem::take(&mut cut.legends);
         self.check_sizes(&step)?;
         let key = step.graph.fingerprint();
         self.dump(key, "step.ir", || step.graph.to_string().into())?;
@@ -98,7 +101,7 @@ impl Shared {
         let plan = Plan {
             probation: padding.and_then(Result::ok),
             mesh,
-            ..Plan::new(&step.graph, cut, runnables, outline)
+            ..Plan::new(&step.graph, cut, runnables, outline, dependences)
         };
         Ok((plan.into(), report))
     }

@@ -8,10 +8,11 @@ use super::buffer::{Sharded, Slots};
 use super::in_flight::Queued;
 use super::loops::Loop;
 use super::plan::{Compiled, Output, Packs, Plan, Runnable};
+use super::verdict::{Evidence, Suspect};
 use super::{Buffer, Runtime};
 use crate::backend::{Argument, Launched};
 use crate::ir::{Collective, Op};
-use crate::passes::segment::Invocation;
+use crate::passes::segment::{Invocation, Slot};
 use crate::types::{Literal, Result, Sharding, Type};
 
 /// One member's part in the collective that its execution has stopped at.
@@ -32,6 +33,9 @@ pub struct Execution {
     /// The first of the plan's runs that is not queued yet.
     pub(super) next: usize,
     queued: Queued,
+    /// How many collectives it has stopped at.
+    collectives: usize,
+    pub evidence: Evidence,
 }
 
 impl Execution {
@@ -48,7 +52,19 @@ impl Execution {
         let slots = runtime.arrange(&plan.cut, inputs, device, moved)?;
         scalars.splice(..0, plan.cut.own_scalars.iter().copied());
         let packs = plan.packs.lock().remove(&device).unwrap_or_default();
-        Ok(Execution { runtime, plan, device, scalars, slots, packs, next: 0, queued: Queued::new() })
+        let evidence = Evidence::new(plan.dependences.clone());
+        Ok(Execution {
+            runtime,
+            plan,
+            device,
+            scalars,
+            slots,
+            packs,
+            next: 0,
+            queued: Queued::new(),
+            collectives: 0,
+            evidence,
+        })
     }
 
     pub fn resume(&mut self, result: Buffer) {
@@ -59,17 +75,31 @@ impl Execution {
     /// The outputs of a plan with no collective, all queued by this thread.
     pub fn run_alone(mut self) -> Result<Vec<Buffer>> {
         assert!(self.run()?.is_none(), "a collective needs its other members");
-        Ok(self.outputs().flatten().cloned().collect())
+        Ok(self.plan.cut.outputs.iter().filter_map(|&slot| self.slots.get(slot)).cloned().collect())
     }
 
-    /// `None` for those that are not queued yet.
-    pub fn outputs(&self) -> impl Iterator<Item = Option<&Buffer>> {
-        self.plan.cut.outputs.iter().map(|&slot| self.slots.get(slot))
+    /// Once all is queued: gives each of the step's outputs to `take`, and returns what has been launched.
+    pub fn finish(mut self, mut take: impl FnMut(&Buffer, Option<Suspect>)) -> Queued {
+        self.gather_reports();
+        let Execution { plan, device, slots, mut queued, evidence, .. } = self;
+        let verdict = evidence.into_verdict(queued.last().map(|(_, launch)| launch.clone()));
+        for (&slot, &value) in plan.cut.outputs.iter().zip(&plan.dependences.outputs) {
+            let suspect = verdict.clone().map(|verdict| Suspect { verdict, value });
+            take(slots.get(slot).expect("the plan has ended"), suspect);
+        }
+        queued.extend(verdict.map(|verdict| (device, verdict as _)));
+        queued
     }
 
-    /// What has been launched since this was last asked.
-    pub fn take_queued(&mut self) -> Queued {
-        std::mem::take(&mut self.queued)
+    /// The slot of each report.
+    pub(super) fn report_slots(&self) -> &[Slot] {
+        &self.plan.cut.outputs[self.plan.dependences.outputs.len()..]
+    }
+
+    /// Adds those that have been launched to the evidence.
+    fn gather_reports(&mut self) {
+        let launched = |(number, &slot): (usize, &Slot)| Some((number, self.slots.get(slot)?.clone()));
+        self.evidence.reports = self.report_slots().iter().enumerate().filter_map(launched).collect();
     }
 
     /// Goes on to the end, or to a collective, whose result must then be given to [`Execution::resume`].
@@ -108,6 +138,10 @@ impl Execution {
                     *donations += body.run(invocations, workers, slots)?;
                 }
                 Runnable::Collective => {
+                    // Bad data must not reach the other members. A collective waits for its operand in any case.
+                    self.gather_reports();
+                    self.evidence.judge(plan.dependences.collectives[self.collectives])?;
+                    self.collectives += 1;
                     let graph = &plan.cut.segments[segment].graph;
                     let [input, output] = [graph.inputs()[0], graph.outputs[0]].map(|id| graph[id].clone());
                     let Op::Collective(collective) = output.op else {

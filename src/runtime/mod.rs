@@ -27,6 +27,7 @@ mod recompute;
 mod replicas;
 mod shards;
 mod stacks;
+mod verdict;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -40,12 +41,13 @@ pub use config::{BackendKind, Config, Platform};
 pub use diagnostics::explain::{Recompile, Trigger};
 pub use diagnostics::metrics::Metrics;
 pub use executor::{Contribution, Execution};
-pub use in_flight::InFlight;
+pub use in_flight::{InFlight, Queued};
 use padding::Cropped;
 use parking_lot::Mutex;
 pub use plan::Plan;
 pub use recompute::Recomputation;
 use stacks::Stacks;
+pub use verdict::{Evidence, Suspect};
 
 use crate::backend::cpu::tuning;
 use crate::backend::{Backend, Interpreter, Pjrt};

@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::buffer::Buffer;
 use super::diagnostics::explain::Outline;
+use super::verdict::Dependences;
 use crate::backend::Executable;
 use crate::ir::Graph;
 use crate::passes::pad::Probation;
@@ -86,6 +87,7 @@ pub struct Plan {
     /// For each device.
     pub(super) packs: Mutex<FxHashMap<usize, Packs>>,
     pub(super) outline: Outline,
+    pub(super) dependences: Arc<Dependences>,
     /// Only a padded plan has one.
     pub probation: Option<Probation>,
     /// The devices of a sharded step. Each of its programs runs on them all.
@@ -93,7 +95,13 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(super) fn new(step: &Graph, mut cut: Cut, runnables: Vec<Runnable>, outline: Outline) -> Plan {
+    pub(super) fn new(
+        step: &Graph,
+        mut cut: Cut,
+        runnables: Vec<Runnable>,
+        outline: Outline,
+        dependences: Dependences,
+    ) -> Plan {
         let is_one_run = |a: &Invocation, b: &Invocation| {
             a.segment == b.segment && !cut.segments[a.segment].is_collective()
         };
@@ -107,7 +115,18 @@ impl Plan {
         }
         let (ops, parameters, packs) =
             (step.len() - step.inputs().len(), step.parameter_count(), Mutex::default());
-        Plan { cut, runnables, runs, ops, parameters, packs, outline, probation: None, mesh: None }
+        Plan {
+            cut,
+            runnables,
+            runs,
+            ops,
+            parameters,
+            packs,
+            outline,
+            dependences: dependences.into(),
+            probation: None,
+            mesh: None,
+        }
     }
 
     pub(super) fn invocations(&self, run: &Run) -> &[Invocation] {

@@ -5,32 +5,62 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Buffer, Execution, Plan, Runtime};
+use super::{Buffer, Evidence, Execution, Plan, Runtime};
 use crate::ir::{Graph, Id, Op, Operands, PerNode};
 use crate::passes::segment::{Invocation, Slot};
+use crate::types::{Result, Type};
 
 pub struct Recomputation {
     pub runtime: Runtime,
-    /// Empty if the execution has the value already. That is then the only input.
+    /// It gives the output, and then the reports that have not been launched. It only passes on what the execution has already.
     pub graph: Graph,
     pub inputs: Vec<Buffer>,
     pub scalars: Vec<u64>,
+    pub judgement: Judgement,
+}
+
+/// Tells whether the output depends on bad data.
+pub struct Judgement {
+    evidence: Evidence,
+    value: Id,
+    /// The number of each report that the graph gives.
+    reports: Vec<usize>,
+}
+
+impl Judgement {
+    /// Waits for the graph's results, and gives the output if it is good.
+    pub fn of(mut self, mut results: Vec<Buffer>) -> Result<Buffer> {
+        let output = results.remove(0);
+        output.storage().wait()?;
+        self.evidence.reports.extend(self.reports.into_iter().zip(results));
+        self.evidence.judge(self.value).map(|()| output)
+    }
 }
 
 impl Execution {
     /// Only while stopped at a collective. `None` if the output depends on that one or a later one.
-    pub fn recomputation(&self, output: usize) -> Option<Recomputation> {
+    pub fn recomputation(&self, output: usize, ty: &Type) -> Option<Recomputation> {
         let Execution { runtime, plan, slots, next, .. } = self;
-        let (wanted, runtime) = (plan.cut.outputs[output], runtime.clone());
-        let (mut graph, mut inputs, mut scalars) = (Graph::default(), Vec::new(), Vec::new());
-        if let Some(buffer) = slots.get(wanted) {
-            return Some(Recomputation { runtime, graph, inputs: vec![buffer.clone()], scalars });
+        let first = plan.runs[*next].invocations.start;
+        let mut wanted = vec![plan.cut.outputs[output]];
+        let mut reports = Vec::new();
+        for (number, &slot) in self.report_slots().iter().enumerate() {
+            // A report that waits for a collective is on no check that the output depends on.
+            if slots.get(slot).is_none() && needed(plan, first, &[slot]).is_some() {
+                wanted.push(slot);
+                reports.push(number);
+            }
         }
 
+        let mut graph = Graph::default();
+        let mut inputs = Vec::new();
+        let mut scalars = Vec::new();
         let mut values: FxHashMap<Slot, Id> = FxHashMap::default();
-        for (invocation, is_needed) in
-            needed(plan, plan.runs[*next].invocations.start, wanted)?.into_iter().rev()
-        {
+        if let Some(buffer) = slots.get(wanted[0]) {
+            inputs.push(buffer.clone());
+            values.insert(wanted[0], graph.push_input(ty.clone()));
+        }
+        for (invocation, is_needed) in needed(plan, first, &wanted)?.into_iter().rev() {
             let segment = &plan.cut.segments[invocation.segment].graph;
             let mut ids: FxHashMap<Id, Id> = FxHashMap::default();
             for (id, node) in segment.iter().filter(|&(id, _)| is_needed[id]) {
@@ -60,15 +90,17 @@ impl Execution {
             let given = invocation.outputs.iter().zip(&segment.outputs);
             values.extend(given.filter_map(|(&slot, id)| Some((slot, *ids.get(id)?))));
         }
-        graph.outputs = vec![values[&wanted]];
-        Some(Recomputation { runtime, graph, inputs, scalars })
+        graph.outputs = wanted.iter().map(|slot| values[slot]).collect();
+        let judgement =
+            Judgement { evidence: self.evidence.clone(), value: plan.dependences.outputs[output], reports };
+        Some(Recomputation { runtime: runtime.clone(), graph, inputs, scalars, judgement })
     }
 }
 
-/// The invocations from `first` on that `wanted` depends on, last first, each with the nodes that it needs of them. A segment may hold other
+/// The invocations from `first` on that `wanted` depend on, last first, each with the nodes that it needs of them. A segment may hold other
 /// work that does depend on a collective.
-fn needed(plan: &Plan, first: usize, wanted: Slot) -> Option<Vec<(&Invocation, PerNode<bool>)>> {
-    let (mut slots, mut found) = (FxHashSet::from_iter([wanted]), Vec::new());
+fn needed<'a>(plan: &'a Plan, first: usize, wanted: &[Slot]) -> Option<Vec<(&'a Invocation, PerNode<bool>)>> {
+    let (mut slots, mut found) = (FxHashSet::from_iter(wanted.iter().copied()), Vec::new());
     for invocation in plan.cut.invocations[first..].iter().rev() {
         if !invocation.outputs.iter().any(|slot| slots.contains(slot)) {
             continue;

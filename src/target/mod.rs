@@ -53,8 +53,6 @@ pub struct Target {
     pub has_slow_outer_sums: bool,
     /// XLA reads a matrix in place either way up, but copies the operands of a dot with more axes.
     pub has_slow_tensor_dots: bool,
-    /// A loop's test does not wait for another processor.
-    pub has_cheap_loops: bool,
     /// The names of the [`kernel`]s that programs can call.
     pub kernels: &'static [&'static str],
     pub widest_unit: kernel::Unit,
@@ -80,7 +78,6 @@ impl Target {
         has_slow_depthwise: false,
         has_slow_outer_sums: false,
         has_slow_tensor_dots: false,
-        has_cheap_loops: false,
         kernels: &[],
         widest_unit: kernel::Unit::Avx512,
         precision: MatmulPrecision::F32,
@@ -98,7 +95,6 @@ impl Target {
         has_slow_depthwise: true,
         has_slow_outer_sums: true,
         has_slow_tensor_dots: true,
-        has_cheap_loops: true,
         ..Target::ACCELERATOR
     };
 

@@ -1,60 +1,55 @@
 //! Reading at positions that a tensor gives.
-//!
-//! The device cannot raise an error, so an index out of range gives a value that cannot pass for a right one:
-//! NaN, or an integer type's least value (greatest, if unsigned).
 
 use super::operand::Value;
 use super::{Int, Tensor, lit, require};
 use crate::ir::{Indexing, Op};
 use crate::types::{Axes, DType, Number, Shape, Type};
 
-/// Gathering.
+/// Gathering. An index that is negative or too large is an [`Error::Data`](crate::Error::Data) for all that depends on it.
 impl Tensor {
     /// The slices along `axis` at `indices`, whose axes take the place of that one. With axis 0 this is an
-    /// embedding lookup. An index out of range reads as in [`gather`](Tensor::gather).
+    /// embedding lookup.
     #[track_caller]
     pub fn index_select(&self, axis: impl Int, indices: &Tensor) -> Tensor {
-        let ((x, axis), indices) = (self.with_axis("index_select", axis), indices.as_indices("index_select"));
-        let picked = x.gathered(axis, 0, &indices);
-        let others = (0..axis).chain(axis + indices.rank()..picked.rank()).collect();
-        let picked =
-            picked.poisoned_unless(Some(&indices.is_below(x.shape()[axis]).spread(others, picked.shape())));
+        let (x, axis) = self.with_axis("index_select", axis);
+        let picked = x.gathered(axis, 0, &indices.indices_below("index_select", x.shape()[axis]));
         if self.rank() == 0 && picked.numel() == 1 { picked.reshaped(&[]) } else { picked }
     }
 
     /// For axis 1, `result[i][j] = self[i][indices[i][j]]`, and likewise for the others.
-    ///
-    /// An index that is negative or too large reads as NaN. For integer tensors it reads as the least value,
-    /// or the greatest if they are unsigned.
     #[track_caller]
     pub fn gather(&self, axis: impl Int, indices: &Tensor) -> Tensor {
-        let (x, axis) = self.with_axis("gather", axis);
+        self.gather_as("gather", axis, indices)
+    }
+
+    /// As [`gather`](Tensor::gather), under another name in messages.
+    #[track_caller]
+    pub(crate) fn gather_as(&self, op: &'static str, axis: impl Int, indices: &Tensor) -> Tensor {
+        let (x, axis) = self.with_axis(op, axis);
         if indices.numel() == 0 {
             return Tensor::constant(0.0, Type::new(self.dtype(), indices.shape()));
         }
-        let positions = x.positions_in("gather", axis, indices);
+        let positions = x.positions_in(op, axis, indices);
         let last = x.rank() - 1;
         let rows = x.cropped_to(positions.shape(), Some(axis)).movedim(axis, last);
         let picked = rows.gathered(last, last, &positions.movedim(axis, last)).movedim(last, axis);
-        picked.poisoned_unless(Some(&positions.is_below(x.shape()[axis]))).reshaped(indices.shape())
+        picked.reshaped(indices.shape())
     }
 
-    /// Adds an axis of `classes` `f32`s that are 1 at each index and 0 elsewhere. An index out of range gives a
-    /// row of NaN.
+    /// Adds an axis of `classes` `f32`s that are 1 at each index and 0 elsewhere.
     #[track_caller]
     pub fn one_hot(&self, classes: usize) -> Tensor {
-        let indices = self.as_indices("one_hot");
+        let indices = self.indices_below("one_hot", classes);
         let mut shape = Shape::from_slice(self.shape());
         shape.push(classes);
         let last = Axes::from([self.rank()]);
-        let hot = indices.spread(last, &shape).eq(Tensor::iota(self.rank(), &shape)).cast(DType::F32);
-        hot * indices.is_below(classes).if_else(lit(1), lit(f64::NAN)).spread(last, &shape)
+        indices.spread(last, &shape).eq(Tensor::iota(self.rank(), &shape)).cast(DType::F32)
     }
 
     /// Checks indices for an elementwise gather along `axis`.
     #[track_caller]
-    pub(super) fn positions_in(&self, op: &str, axis: usize, indices: &Tensor) -> Tensor {
-        let (positions, _) = indices.as_indices(op).with_axis(op, 0);
+    pub(super) fn positions_in(&self, op: &'static str, axis: usize, indices: &Tensor) -> Tensor {
+        let (positions, _) = indices.indices_below(op, self.shape()[axis]).with_axis(op, 0);
         let within = |other: usize| other == axis || positions.shape()[other] <= self.shape()[other];
         let fits = positions.rank() == self.rank() && (0..self.rank()).all(within);
         require!(fits, [self, indices], "{op}: the indices may be larger only on axis {axis}");
@@ -74,12 +69,6 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn gathered(&self, axis: usize, batch: usize, indices: &Tensor) -> Tensor {
         Tensor::apply(Op::Gather(Indexing { axis, batch }), &[self, indices])
-    }
-
-    #[track_caller]
-    pub(crate) fn as_indices(&self, op: &str) -> Tensor {
-        require!(self.dtype().is_integer(), [self], "{op}: indices must be integers");
-        self.cast(DType::I64)
     }
 
     /// Where these indices lie in `0..count`.

@@ -5,7 +5,7 @@ use std::ops::{Bound, Range, RangeBounds, RangeFrom, RangeFull, RangeInclusive, 
 use super::arguments::wrap;
 use super::operand::Value;
 use super::{Int, Operand, Tensor, lit, require};
-use crate::ir::Op;
+use crate::ir::{Op, Requirement};
 use crate::types::{DType, Number, Type};
 
 mod sealed {
@@ -88,7 +88,7 @@ impl Tensor {
     ///
     /// An integer removes its axis, and panics if it is out of range. A range is clipped to the axis. At most
     /// one index may be a tensor; its axes take the place of the one that it indexes, and an entry out of range
-    /// reads as in [`gather`](Tensor::gather).
+    /// is an [`Error::Data`](crate::Error::Data).
     #[track_caller]
     pub fn i(&self, indices: impl Indices) -> Tensor {
         let choices = indices.choices();
@@ -113,8 +113,9 @@ impl Tensor {
                     x.window(axis, clip(start), end.map_or(size, clip).saturating_sub(clip(start)))
                 }
                 Choice::Listed(listed) => {
-                    let listed = listed.as_indices("index");
-                    x.index_select(axis, &listed.lt(lit(0)).if_else(&listed + lit(size as f64), &listed))
+                    let listed =
+                        listed.as_indices("index").checked("index", Requirement::SignedIndex { size });
+                    x.gathered(axis, 0, &listed.counted_from_the_start(size))
                 }
             };
         }
@@ -122,25 +123,25 @@ impl Tensor {
     }
 
     /// `len` elements along `axis`, from `start`: an integer, or an integer tensor of one element. A negative
-    /// start counts from the end. Out of range, an integer panics, and a tensor reads as in
-    /// [`gather`](Tensor::gather).
+    /// start counts from the end. Out of range, an integer panics, and a tensor is an
+    /// [`Error::Data`](crate::Error::Data).
     #[track_caller]
     pub fn narrow(&self, axis: impl Int, start: impl Operand, len: usize) -> Tensor {
         let axis = self.axis("narrow", axis);
-        let (start, is_valid) = self.start("narrow", axis, start.value(), len);
-        Tensor::apply(Op::DynamicSlice { axis, len }, &[self, &start]).poisoned_unless(is_valid.as_ref())
+        let start = self.start("narrow", axis, start.value(), len);
+        Tensor::apply(Op::DynamicSlice { axis, len }, &[self, &start])
     }
 
     /// A copy with `update` written along `axis` from `start`, as for a KV cache. It reuses this tensor's memory
-    /// if nothing else holds it. A tensor `start` that is out of range writes NaN at the nearest end.
+    /// if nothing else holds it. `start` is as for [`narrow`](Tensor::narrow).
     #[track_caller]
     pub fn slice_update(&self, axis: impl Int, start: impl Operand, update: &Tensor) -> Tensor {
         let axis = self.axis("slice_update", axis);
         let fits =
             update.rank() == self.rank() && update.ty().with_size(axis, self.shape()[axis]) == *self.ty();
         require!(fits, [self, update], "slice_update: the types may differ only on axis {axis}");
-        let (start, is_valid) = self.start("slice_update", axis, start.value(), update.shape()[axis]);
-        Tensor::apply(Op::DynamicUpdate(axis), &[self, &update.poisoned_unless(is_valid.as_ref()), &start])
+        let start = self.start("slice_update", axis, start.value(), update.shape()[axis]);
+        Tensor::apply(Op::DynamicUpdate(axis), &[self, update, &start])
     }
 
     /// Every `step`th element along `axis`, from the first.
@@ -151,9 +152,9 @@ impl Tensor {
         self.sliced(axis, 0, self.shape()[axis].div_ceil(step), step)
     }
 
-    /// The start as a tensor, and whether it is in range if only the device can tell.
+    /// The start as a tensor.
     #[track_caller]
-    fn start(&self, op: &str, axis: usize, start: Value, len: usize) -> (Tensor, Option<Tensor>) {
+    fn start(&self, op: &'static str, axis: usize, start: Value, len: usize) -> Tensor {
         let size = self.shape()[axis];
         assert!(len <= size, "{op}: {len} elements do not fit on axis {axis} of {}", self.ty());
         match start {
@@ -161,16 +162,20 @@ impl Tensor {
                 let start = if given < 0 { given + size as i128 } else { given };
                 let fits = (0..=(size - len) as i128).contains(&start);
                 assert!(fits, "{op}: {len} elements from {given} do not fit on axis {axis} of {}", self.ty());
-                (Tensor::offset(start as usize), None)
+                Tensor::offset(start as usize)
             }
             Value::Tensor(start) if start.numel() == 1 => {
                 let start = start.as_indices(op).reshaped(&[]);
-                let start = start.lt(lit(0)).if_else(&start + lit(size as f64), &start);
-                let is_valid = start.is_below(size - len + 1);
-                (start, Some(is_valid))
+                start.checked(op, Requirement::Start { size, len }).counted_from_the_start(size)
             }
             other => panic!("{op}: the start must be one integer, got {other}"),
         }
+    }
+
+    /// These positions on an axis of `size`, of which the negative ones count from its end.
+    #[track_caller]
+    pub(super) fn counted_from_the_start(&self, size: usize) -> Tensor {
+        self.lt(lit(0)).if_else(self + lit(size as f64), self)
     }
 
     #[track_caller]

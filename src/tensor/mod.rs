@@ -6,6 +6,7 @@
 mod activation;
 mod arguments;
 mod call;
+mod check;
 mod control_flow;
 mod conv;
 mod create;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::arguments::sizes;
 use super::{Ints, Keep, Tensor, keys, lit};
-use crate::ir::{Binary, Op};
+use crate::ir::{Binary, Op, Requirement};
 use crate::trace::{self, Generator, context};
 use crate::types::{DType, Literal, Number, Type, threefry};
 
@@ -134,16 +134,16 @@ impl Tensor {
     #[track_caller]
     pub fn bernoulli(&self) -> Tensor {
         self.require_float("bernoulli");
-        Tensor::rand(self.shape()).lt(self.widened())
+        Tensor::rand(self.shape()).lt(self.checked("bernoulli", Requirement::Probability).widened())
     }
 
     /// Samples an `i64` position along the last axis, with the probabilities `self.softmax(-1)`. A row that has
-    /// a NaN, or nothing but `-inf`, gives `i64::MIN`.
+    /// a NaN, or nothing but `-inf`, is an [`Error::Data`](crate::Error::Data).
     #[track_caller]
     pub fn categorical(&self) -> Tensor {
         self.require_float("categorical");
-        let (logits, is_valid) = self.detach().widened().below_finite_peak();
-        (logits + Tensor::gumbel(self.shape())).argmax(-1).poisoned_unless(Some(&is_valid))
+        let logits = self.detach().widened().below_finite_peak("categorical");
+        (logits + Tensor::gumbel(self.shape())).argmax(-1)
     }
 
     /// The noise after which the greatest logit is a sample.
@@ -152,11 +152,11 @@ impl Tensor {
         -(-Tensor::rand(shape).maximum(lit(0.5f64.powi(25))).log()).log()
     }
 
-    /// Logits less their row's greatest, since large ones would absorb the noise. Also whether each row can be sampled.
+    /// Logits less their row's greatest, since large ones would absorb the noise. Each row must be fit to sample.
     #[track_caller]
-    pub(crate) fn below_finite_peak(&self) -> (Tensor, Tensor) {
-        let peak = self.max(Keep(-1));
-        (self - peak.isfinite().if_else(&peak, lit(0)), peak.gt(lit(f64::NEG_INFINITY)).squeeze(-1))
+    pub(crate) fn below_finite_peak(&self, op: &'static str) -> Tensor {
+        let peak = self.max(Keep(-1)).checked(op, Requirement::GreatestLogit);
+        self - peak.isfinite().if_else(&peak, lit(0))
     }
 
     /// Zeroes each element with probability `p`, and scales the others to keep the mean. A dropped

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 
 use super::operand::{Value, broadcast_shapes};
 use super::{Int, Operand, Order, Tensor, lit, require};
-use crate::ir::{Indexing, Op, Reduction};
+use crate::ir::{Indexing, Op, Reduction, Requirement};
 use crate::trace;
 use crate::types::{Axes, DType, Shape, Type};
 
@@ -24,7 +24,7 @@ pub enum Combine {
     Min,
 }
 
-/// Scattering. If any index is out of range, the whole result is NaN, or what stands for it in [`gather`](Tensor::gather).
+/// Scattering. An index out of range is an [`Error::Data`](crate::Error::Data) for all that depends on it.
 impl Tensor {
     /// Writes `source`, a tensor or a number, at the places that [`gather`](Tensor::gather) would read. Of several for one place,
     /// the last is kept, and alone gets the gradient.
@@ -96,13 +96,18 @@ impl Tensor {
     #[track_caller]
     pub fn index_add(&self, axis: impl Int, indices: &Tensor, source: &Tensor) -> Tensor {
         let ((x, axis), (source, _)) = (self.with_axis("index_add", axis), source.with_axis("index_add", 0));
-        let (indices, _) = indices.as_indices("index_add").with_axis("index_add", 0);
+        let (indices, _) = indices.indices_below("index_add", x.shape()[axis]).with_axis("index_add", 0);
         let expected =
             Type::new(x.dtype(), &[&x.shape()[..axis], indices.shape(), &x.shape()[axis + 1..]].concat());
         let fits = *source.ty() == expected;
         require!(fits, [source], "index_add: the source must be {expected} for {}", self.ty());
-        let sum = Tensor::apply(Op::ScatterAdd(Indexing { axis, batch: 0 }), &[&x, &indices, &source]);
-        sum.poisoned_unless(Some(&indices.is_below(x.shape()[axis]).all(..))).reshaped(self.shape())
+        x.added_at(axis, &indices, &source).reshaped(self.shape())
+    }
+
+    /// The primitive, which skips an index out of range.
+    #[track_caller]
+    pub(crate) fn added_at(&self, axis: usize, indices: &Tensor, source: &Tensor) -> Tensor {
+        Tensor::apply(Op::ScatterAdd(Indexing { axis, batch: 0 }), &[self, indices, source])
     }
 
     /// Python's `x[a, b] = values`, or with `accumulate` a sum, for integer tensors that index the first axes and broadcast
@@ -115,16 +120,17 @@ impl Tensor {
         accumulate: bool,
     ) -> Tensor {
         let mut places = Tensor::constant(0.0, Type::scalar(DType::I64));
-        let (mut is_valid, mut count) = (Tensor::constant(1.0, Type::scalar(DType::Bool)), 0);
+        let mut count = 0;
         for index in indices {
             let index = index.borrow().as_indices("index_put");
             require!(count < self.rank(), [self], "index_put: needs an axis for each index");
             let fits = broadcast_shapes(places.shape(), index.shape()).is_some();
             require!(fits, [places, index], "index_put: the indices must broadcast together");
             let size = self.shape()[count];
-            let index = index.lt(lit(0)).if_else(&index + lit(size as f64), &index);
-            is_valid &= index.is_below(size).all(..);
-            (places, count) = (places * lit(size as f64) + index, count + 1);
+            let index =
+                index.checked("index_put", Requirement::SignedIndex { size }).counted_from_the_start(size);
+            places = places * lit(size as f64) + index;
+            count += 1;
         }
         let values = match values.value() {
             Value::Tensor(values) => values.cast(self.dtype()),
@@ -132,7 +138,7 @@ impl Tensor {
         };
         let shape = [places.shape(), &self.shape()[count..]].concat();
         require!(values.broadcasts_to(&shape), [values], "index_put: the values must broadcast to {shape:?}");
-        if places.numel() == 0 || self.numel() == 0 {
+        if places.numel() == 0 || self.shape()[count..].contains(&0) {
             return self.clone();
         }
         let rows = self.with_axes_resized(0..count, &[self.shape()[..count].iter().product()]);
@@ -140,32 +146,35 @@ impl Tensor {
         let places = places.reshaped(&[places.numel()]);
         let written = if accumulate {
             let dtype = if self.dtype() == DType::Bool { DType::I64 } else { self.dtype() };
-            let operands = [&rows.cast(dtype), &places, &values.cast(dtype)];
-            Tensor::apply(Op::ScatterAdd(Indexing { axis: 0, batch: 0 }), &operands).cast(self.dtype())
+            rows.cast(dtype).added_at(0, &places, &values.cast(dtype)).cast(self.dtype())
         } else {
             let writers = Tensor::arange(rows.size(0)).last_writers(&places);
             let is_kept = writers.lt(lit(0)).spread(Axes::from([0]).complement(rows.rank()), rows.shape());
             is_kept.if_else(&rows, values.gathered(0, 0, &writers))
         };
-        written.poisoned_unless(Some(&is_valid)).reshaped(self.shape())
+        written.reshaped(self.shape())
     }
 
-    /// For each of `0..len`, how often this vector holds it, as an `i64`; or the sum of the `weights` at those positions. PyTorch
-    /// takes the length from the data, which a shape cannot depend on here.
+    /// For each of `0..len`, how often this vector holds it, as an `i64`; or the sum of the `weights` at those positions, in `f64`
+    /// unless they are floats. PyTorch takes the length from the data, which a shape cannot depend on here.
     #[track_caller]
     pub fn bincount(&self, weights: Option<&Tensor>, len: usize) -> Tensor {
-        let indices = self.as_indices("bincount");
-        let weights = weights.map_or(indices.filled(1.0), Tensor::to_float);
+        let indices = self.indices_below("bincount", len);
+        let weights = match weights {
+            Some(weights) if weights.dtype().is_float() => weights.clone(),
+            Some(weights) => weights.cast(DType::F64),
+            None => indices.filled(1.0),
+        };
         let fits = self.rank() == 1 && weights.shape() == self.shape();
         require!(fits, [self, weights], "bincount: needs a vector, and a weight for each element");
-        Tensor::constant(0.0, Type::new(weights.dtype(), &[len])).index_add(0, &indices, &weights)
+        Tensor::constant(0.0, Type::new(weights.dtype(), &[len])).added_at(0, &indices, &weights)
     }
 
     /// `write` is given this tensor, the positions and the source, all with `axis` last and equal on the others.
     #[track_caller]
     fn scatter_rows(
         &self,
-        op: &str,
+        op: &'static str,
         axis: impl Int,
         [indices, source]: [&Tensor; 2],
         write: impl FnOnce([&Tensor; 3]) -> Tensor,
@@ -188,8 +197,7 @@ impl Tensor {
         let (_site, last) = (trace::attribute_to_caller(), x.rank() - 1);
         let written =
             write([&x.movedim(axis, last), &padded.movedim(axis, last), &source.movedim(axis, last)]);
-        let is_valid = positions.is_below(x.shape()[axis]).all(..);
-        written.movedim(last, axis).poisoned_unless(Some(&is_valid)).reshaped(self.shape())
+        written.movedim(last, axis).reshaped(self.shape())
     }
 
     /// A primitive, along each row.

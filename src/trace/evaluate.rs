@@ -77,11 +77,12 @@ pub fn wait<'a>(mut roots: impl Iterator<Item = &'a Arc<Node>> + Clone, trigger:
     context::with(|context| context.in_flight.wait()).and(outcome)?;
     // Another thread may have computed one, or its failure may have been reported already.
     roots.try_for_each(|root| {
-        let buffer = match &*value::settled(root)? {
-            State::Device(copies) => copies[0].clone(),
+        let (buffer, suspect) = match &*value::settled(root)? {
+            State::Device(copies, suspect) => (copies[0].clone(), suspect.clone()),
             _ => return Ok(()),
         };
-        buffer.storage().wait()
+        buffer.storage().wait()?;
+        suspect.map_or(Ok(()), |suspect| suspect.judge())
     })
 }
 
@@ -136,13 +137,19 @@ fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()
     let inputs = snapshot.inputs().enumerate().map(input).collect::<Result<_>>()?;
     let scalars = std::mem::take(&mut snapshot.scalars);
     let moved = &mut |number, row| value::replace_copy(snapshot.input(number), row, runtime);
-    let execution = Execution::new(runtime.clone(), plan, device, inputs, scalars, moved)?;
+    let mut execution = Execution::new(runtime.clone(), plan, device, inputs, scalars, moved)?;
+    execution.evidence.sites = std::mem::take(&mut snapshot.check_sites);
+    for (number, input) in snapshot.inputs().enumerate() {
+        if let State::Device(_, Some(suspect)) = &*input.state() {
+            execution.evidence.inherit(number, suspect);
+        }
+    }
     let mut promise = Promise::new(snapshot.outputs());
     // This frees the recorded ops, and with them the last other handle to each donatable input.
     drop(snapshot);
-    let mut execution = advance(execution, &requests, &promise).inspect_err(|error| promise.fail(error))?;
-    promise.settle(&execution);
-    context::with(|context| context.in_flight.add(execution.take_queued()));
+    let execution = advance(execution, &requests, &promise).inspect_err(|error| promise.fail(error))?;
+    let queued = promise.settle(execution);
+    context::with(|context| context.in_flight.add(queued));
     Ok(())
 }
 

@@ -31,6 +31,7 @@ pub struct Kind {
     pub number: Option<u64>,
     /// How the value is to be spread, if that is known before it is computed.
     pub sharding: Option<Arc<Sharding>>,
+    pub(super) has_checks: bool,
     pub(super) key: Fingerprint,
     /// Covers the type alone, and is no kind's key.
     pub type_key: Fingerprint,
@@ -54,6 +55,7 @@ impl Kind {
         let results = (0..).map_while(result).collect();
         let sharding = if op.is_tuple() { None } else { op.sharding(0).cloned() };
         Kind {
+            has_checks: op.has_checks(),
             op,
             ty,
             results,

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::Kind;
 use super::progress::Progress;
 use crate::ir::Op;
-use crate::runtime::Buffer;
+use crate::runtime::{Buffer, Suspect};
 use crate::types::{Error, Literal, Result, Sharding, Site, Type};
 
 pub(super) type Operands = SmallVec<[Arc<Node>; 3]>;
@@ -54,8 +54,8 @@ pub(super) enum State {
     Host(Arc<Literal>),
     /// Host data that is produced only if something needs it.
     Deferred(Arc<Producer>),
-    /// Where it was computed, and then each other device that has needed it.
-    Device(SmallVec<[Buffer; 2]>),
+    /// Where it was computed, and then each other device that has needed it. It is a suspect if it may depend on bad data.
+    Device(SmallVec<[Buffer; 2]>, Option<Suspect>),
     Failed(Arc<Error>),
 }
 
@@ -150,7 +150,7 @@ impl Node {
             return None;
         }
         match &*self.state.lock() {
-            State::Device(copies) => copies[0].sharding().cloned(),
+            State::Device(copies, _) => copies[0].sharding().cloned(),
             _ => self.kind.sharding.clone(),
         }
     }

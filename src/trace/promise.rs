@@ -6,7 +6,7 @@ use smallvec::smallvec;
 
 use super::node::{Node, State};
 use super::progress::Progress;
-use crate::runtime::Execution;
+use crate::runtime::{Execution, Queued};
 use crate::types::Error;
 
 pub struct Promise {
@@ -24,15 +24,14 @@ impl Promise {
         Promise { outputs: outputs.enumerate().map(promise).collect(), progress }
     }
 
-    /// Gives each output the value that the execution has for it, if any.
-    pub fn settle(&mut self, execution: &Execution) {
-        for (output, buffer) in self.outputs.iter_mut().zip(execution.outputs()) {
-            if let Some(buffer) = buffer
-                && let Some(output) = output.take()
-            {
-                output.settle(State::Device(smallvec![buffer.clone()]));
+    /// Gives each output its value, and returns what the execution has left running.
+    pub fn settle(&mut self, execution: Execution) -> Queued {
+        let mut outputs = self.outputs.iter_mut();
+        execution.finish(|buffer, suspect| {
+            if let Some(output) = outputs.next().and_then(Option::take) {
+                output.settle(State::Device(smallvec![buffer.clone()], suspect));
             }
-        }
+        })
     }
 
     /// Gives the error to all that are left.

@@ -14,7 +14,7 @@ use super::context;
 use super::node::{Node, State};
 use crate::ir::{EntityRef, Fingerprint, Graph, Id, Op, Operands};
 use crate::passes::pipeline::Step;
-use crate::types::Sharding;
+use crate::types::{Sharding, Site};
 
 struct Entry {
     node: Arc<Node>,
@@ -42,6 +42,8 @@ pub struct Snapshot {
     /// For each input, or empty if none is sharded.
     pub shardings: Vec<Option<Arc<Sharding>>>,
     pub scalars: Vec<u64>,
+    /// The line of each entry that is or holds a check.
+    pub check_sites: Vec<(Id, Site)>,
 }
 
 static STAMPS: AtomicU32 = AtomicU32::new(0);
@@ -115,6 +117,9 @@ impl Snapshot {
         self.scalars.extend(work.scalar());
         drop(state);
         let id = self.place(&node);
+        if node.kind.has_checks {
+            self.check_sites.push((id, node.site));
+        }
         self.collectives.extend(is_collective.then_some(id));
         let readers = is_collective.into();
         self.entries.push(Entry { node, start, readers, is_input: false, depends_on_input });

@@ -23,7 +23,9 @@ pub fn settled(node: &Node) -> Result<MutexGuard<'_, State>> {
             _ => return Ok(state),
         };
         drop(state);
-        let Some(apart) = progress.when_held_up(|it| it.recomputation(output)) else { continue };
+        let Some(apart) = progress.when_held_up(|it| it.recomputation(output, &node.kind.ty)) else {
+            continue;
+        };
         let apart = apart.ok_or_else(|| {
             Error::Replica(format!(
                 "the tensor made at {} needs another thread's collective, which is waiting for its members. Call \
@@ -31,25 +33,25 @@ pub fn settled(node: &Node) -> Result<MutexGuard<'_, State>> {
                 node.site
             ))
         })?;
-        node.settle(State::Device(smallvec![recompute(apart, node.site)?]));
+        node.settle(State::Device(smallvec![recompute(apart, node.site)?], None));
     }
 }
 
 /// Runs on this thread's device, if the runtime has it, and waits for the result.
 fn recompute(recomputation: Recomputation, site: Site) -> Result<Buffer> {
-    let Recomputation { runtime, graph, mut inputs, scalars } = recomputation;
-    if graph.is_empty() {
-        return Ok(inputs.remove(0));
-    }
-    let device = runtime.check_device(context::device()).unwrap_or(0);
-    let (key, trigger) =
-        (Fingerprint::of(&("recompute", &graph)), Trigger { action: "a shared tensor", site });
-    let plan = plan_for(&runtime, key, trigger, || Step::new(graph.clone(), false, site))?;
-    let moved = |(input, &id): (Buffer, &Id)| runtime.transfer(input, &graph[id].ty, device);
-    let inputs = inputs.into_iter().zip(graph.inputs()).map(moved).collect::<Result<_>>()?;
-    let result =
-        Execution::new(runtime, plan, device, inputs, scalars, &mut |_, _| {})?.run_alone()?.remove(0);
-    result.storage().wait().map(|()| result)
+    let Recomputation { runtime, graph, inputs, scalars, judgement } = recomputation;
+    let results = if graph.outputs == graph.inputs() {
+        inputs
+    } else {
+        let device = runtime.check_device(context::device()).unwrap_or(0);
+        let key = Fingerprint::of(&("recompute", &graph));
+        let trigger = Trigger { action: "a shared tensor", site };
+        let plan = plan_for(&runtime, key, trigger, || Step::new(graph.clone(), false, site))?;
+        let moved = |(input, &id): (Buffer, &Id)| runtime.transfer(input, &graph[id].ty, device);
+        let inputs = inputs.into_iter().zip(graph.inputs()).map(moved).collect::<Result<_>>()?;
+        Execution::new(runtime, plan, device, inputs, scalars, &mut |_, _| {})?.run_alone()?
+    };
+    judgement.of(results)
 }
 
 pub fn to_host(node: &Node) -> Result<Arc<Literal>> {
@@ -61,10 +63,13 @@ pub fn to_host(node: &Node) -> Result<Arc<Literal>> {
             drop(state);
             produce(&node.kind.ty).map(Arc::new)
         }
-        State::Device(copies) => {
+        State::Device(copies, suspect) => {
             let buffer = copies[0].clone();
+            let suspect = suspect.clone();
             drop(state);
-            buffer.storage().download(&node.kind.ty).map(Arc::new)
+            let literal = buffer.storage().download(&node.kind.ty)?;
+            suspect.map_or(Ok(()), |suspect| suspect.judge())?;
+            Ok(Arc::new(literal))
         }
         State::Pending(..) | State::Running(..) | State::Failed(_) => unreachable!("the node has its value"),
     }
@@ -75,7 +80,7 @@ pub fn to_device(node: &Node, runtime: &Runtime, device: usize) -> Result<Buffer
     let (ty, mut state) = (&node.kind.ty, settled(node)?);
     // Host data goes up under the lock, so that threads which share it make one copy between them.
     let uploaded = match &*state {
-        State::Device(copies) if runtime.owns(&copies[0]) && copies[0].sharding().is_none() => {
+        State::Device(copies, _) if runtime.owns(&copies[0]) && copies[0].sharding().is_none() => {
             let nearest = copies.iter().find(|copy| copy.device() == device).unwrap_or(&copies[0]).clone();
             drop(state);
             if nearest.device() == device {
@@ -83,12 +88,13 @@ pub fn to_device(node: &Node, runtime: &Runtime, device: usize) -> Result<Buffer
             }
             return runtime.transfer(nearest, ty, device).inspect(|copy| keep_copy(node, copy, runtime));
         }
-        State::Device(copies) => runtime.upload(&copies[0].storage().download(ty)?, device)?,
+        State::Device(copies, _) => runtime.upload(&copies[0].storage().download(ty)?, device)?,
         State::Host(literal) => runtime.upload(literal, device)?,
         State::Deferred(produce) => runtime.upload(&produce(ty)?, device)?,
         State::Pending(..) | State::Running(..) | State::Failed(_) => unreachable!("the node has its value"),
     };
-    *state = State::Device(smallvec![uploaded.clone()]);
+    let suspect = if let State::Device(_, suspect) = &mut *state { suspect.take() } else { None };
+    *state = State::Device(smallvec![uploaded.clone()], suspect);
     Ok(uploaded)
 }
 
@@ -103,20 +109,20 @@ pub fn to_mesh(
         let copies = mesh.iter().map(|&device| to_device(node, runtime, device));
         return runtime.replicated(copies.collect::<Result<_>>()?, &node.kind.ty, mesh);
     };
-    if let State::Device(copies) = &*settled(node)?
+    if let State::Device(copies, _) = &*settled(node)?
         && copies[0].sharding() == Some(sharding)
         && runtime.owns(&copies[0])
     {
         return Ok(copies[0].clone());
     }
     let shards = runtime.upload_shards(&*to_host(node)?, sharding)?;
-    *node.state() = State::Device(smallvec![shards.clone()]);
+    *node.state() = State::Device(smallvec![shards.clone()], None);
     Ok(shards)
 }
 
 /// Has the node keep `buffer`, which holds the same value, in place of its copy on that device.
 pub fn replace_copy(node: &Node, buffer: Buffer, runtime: &Runtime) {
-    if let State::Device(copies) = &mut *node.state()
+    if let State::Device(copies, _) = &mut *node.state()
         && let Some(copy) = copies.iter_mut().find(|copy| copy.device() == buffer.device())
         && runtime.owns(copy)
     {
@@ -125,7 +131,7 @@ pub fn replace_copy(node: &Node, buffer: Buffer, runtime: &Runtime) {
 }
 
 fn keep_copy(node: &Node, copy: &Buffer, runtime: &Runtime) {
-    if let State::Device(copies) = &mut *node.state()
+    if let State::Device(copies, _) = &mut *node.state()
         && runtime.owns(&copies[0])
         && copies.iter().all(|other| other.device() != copy.device())
     {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::batch_ops::{Batcher, Value};
-use crate::ir::{Binary, Fingerprint, Function, Graph, Id, Op, PerNode, Reduction, Scan};
+use crate::ir::{Binary, Fingerprint, Function, Graph, Id, Indexing, Op, PerNode, Reduction, Scan, Unary};
 use crate::target::Routine;
-use crate::types::{Axes, Type};
+use crate::types::{Axes, DType, Type};
 
 type Outcome<T> = Result<T, String>;
 
@@ -230,8 +230,10 @@ impl Batcher {
         let (mut any, _) = self.body(condition, &flags(&x), &[])?;
         any.outputs = vec![any.push(Op::Reduce(Reduction::Max, Axes::all(1)), &[any.outputs[0]])];
         let (next, _) = self.build(&body.body, &flags(&x), &[], |new, state| {
-            let (continues, next) =
-                (new.push_graph(&condition.body, state)?[0], new.push_graph(&body.body, state)?);
+            let continues = new.push_graph(&condition.body, state)?[0];
+            let arguments =
+                if can_go_wrong(body) { new.without_idle_rows(continues.id, state) } else { state.to_vec() };
+            let next = new.push_graph(&body.body, &arguments)?;
             Ok(next
                 .into_iter()
                 .zip(state)
@@ -241,7 +243,7 @@ impl Batcher {
         Ok(self.push_as_is(Op::While([condition.with_body(any), body.with_body(next)]), &x, &all))
     }
 
-    /// No gradient leaves a branch for the rows that do not take it, where it might be NaN.
+    /// Each row takes the results of its own branch.
     fn both_branches(
         &mut self,
         branches: &[Arc<Function>; 2],
@@ -249,22 +251,65 @@ impl Batcher {
         x: &[Value],
     ) -> Outcome<Vec<Value>> {
         self.check_limits(x)?;
-        let [first, second] = [0, 1].map(|side| {
-            let guarded = |&x: &Value| {
-                if !self.graph[x.id].ty.dtype.is_float() {
-                    return x;
-                }
-                let stopped = Value { id: self.graph.push(Op::StopGradient, &[x.id]), ..x };
-                if side == 0 {
-                    self.select_rows(is_first, x, stopped)
-                } else {
-                    self.select_rows(is_first, stopped, x)
-                }
-            };
-            let arguments: Vec<Value> = x.iter().map(guarded).collect();
-            let results = self.push_graph(&branches[side].body, &arguments)?;
-            self.check_limits(&results).map(|()| results)
-        });
-        Ok(first?.into_iter().zip(second?).map(|(a, b)| self.select_rows(is_first, a, b)).collect())
+        let is_second = self.graph.push(Op::Unary(Unary::Not), &[is_first]);
+        let first = self.branch(&branches[0], is_first, x)?;
+        let second = self.branch(&branches[1], is_second, x)?;
+        Ok(first.into_iter().zip(second).map(|(a, b)| self.select_rows(is_first, a, b)).collect())
     }
+
+    /// Only the results of the rows that `is_active` marks mean anything.
+    fn branch(&mut self, branch: &Function, is_active: Id, x: &[Value]) -> Outcome<Vec<Value>> {
+        if !can_go_wrong(branch) {
+            let arguments = self.without_idle_gradients(is_active, x);
+            let results = self.push_graph(&branch.body, &arguments)?;
+            return self.check_limits(&results).map(|()| results);
+        }
+        let arguments = self.without_idle_rows(is_active, x);
+        let arguments = self.without_idle_gradients(is_active, &arguments);
+        let all = vec![true; branch.body.outputs.len()];
+        let (taken, _) = self.body(branch, &flags(&arguments), &all)?;
+        let mut skipped = Graph::default();
+        taken.parameter_types().into_iter().for_each(|ty| _ = skipped.push_input(ty));
+        skipped.outputs =
+            taken.output_types().into_iter().map(|ty| skipped.push(Op::Constant(0, ty), &[])).collect();
+        let any = self.graph.push(Op::Reduce(Reduction::Max, Axes::all(1)), &[is_active]);
+        let operands = [&[Value { id: any, is_batched: false }], &arguments[..]].concat();
+        Ok(self.push_as_is(Op::Cond([branch.with_body(taken), branch.with_body(skipped)]), &operands, &all))
+    }
+
+    /// No gradient comes back from the rows that are not active, where it might be NaN.
+    fn without_idle_gradients(&mut self, is_active: Id, values: &[Value]) -> Vec<Value> {
+        let guarded = |&x: &Value| {
+            if !self.graph[x.id].ty.dtype.is_float() {
+                return x;
+            }
+            let stopped = Value { id: self.graph.push(Op::StopGradient, &[x.id]), ..x };
+            self.select_rows(is_active, x, stopped)
+        };
+        values.iter().map(guarded).collect()
+    }
+
+    /// Each row that is not active becomes a copy of one that is. It then fails a check, or loops for ever, only if that one does.
+    fn without_idle_rows(&mut self, is_active: Id, values: &[Value]) -> Vec<Value> {
+        let (graph, ty) = (&mut self.graph, Type::new(DType::I64, &[self.size]));
+        let rows = graph.push(Op::Iota(0, ty.clone()), &[]);
+        let zeros = graph.push(Op::Constant(0, ty.clone()), &[]);
+        let active_rows = graph.push(Op::Select, &[is_active, rows, zeros]);
+        let last_active = graph.push(Op::Reduce(Reduction::Max, Axes::all(1)), &[active_rows]);
+        let stand_ins = graph.push(Op::Broadcast { axes: Axes::default(), shape: ty.shape }, &[last_active]);
+        let sources = graph.push(Op::Select, &[is_active, rows, stand_ins]);
+        let replaced = |&x: &Value| match x.is_batched {
+            true => {
+                Value { id: graph.push(Op::Gather(Indexing { axis: 0, batch: 0 }), &[x.id, sources]), ..x }
+            }
+            false => x,
+        };
+        values.iter().map(replaced).collect()
+    }
+}
+
+/// Whether running it for a row that should not could do more than waste time.
+fn can_go_wrong(function: &Function) -> bool {
+    function.body.iter().any(|(_, node)| matches!(node.op, Op::Check(_) | Op::While(_)))
+        || function.body.callees().any(|callee| can_go_wrong(callee))
 }

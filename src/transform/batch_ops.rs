@@ -49,6 +49,7 @@ impl Batcher {
             | Op::Compare(_)
             | Op::Select
             | Op::Convert(_)
+            | Op::Check(_)
             | Op::StopGradient => op.clone(),
             Op::Barrier => {
                 let first = self.batched(x[0]);

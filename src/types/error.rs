@@ -18,6 +18,8 @@ pub enum Error {
     OutOfMemory(String),
     /// A program or a transfer failed on the device.
     Run(String),
+    /// A tensor depends on data that an op cannot take, such as an index out of range.
+    Data(String),
     /// A tensor was read as a type or a size that it does not have.
     Read(String),
     /// A device was asked for that does not exist.
@@ -37,6 +39,7 @@ impl Error {
             Error::Compile(message) => ("compilation failed: ", message),
             Error::OutOfMemory(message) => ("out of memory: ", message),
             Error::Run(message) => ("execution failed: ", message),
+            Error::Data(message) => ("bad data: ", message),
             Error::Read(message) => ("cannot read tensor: ", message),
             Error::Device(message) => ("invalid device: ", message),
             Error::Replica(message) => ("", message),

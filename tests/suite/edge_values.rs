@@ -372,14 +372,14 @@ fn integer_powers_wrap_as_products_do() {
 }
 
 #[test]
-fn categorical_ignores_an_offset_and_marks_a_row_without_probabilities() {
+fn categorical_ignores_an_offset_and_refuses_a_row_without_probabilities() {
     on_both(|| {
         let draw = |logit: f32| {
             markstep::seed(3);
-            Tensor::full([64, 4], logit).categorical().to_vec::<i64>().unwrap()
+            Tensor::full([64, 4], logit).categorical().to_vec::<i64>()
         };
-        assert_eq!([draw(1e9), draw(f32::MIN)], [draw(0.0), draw(0.0)]);
-        assert_eq!([draw(f32::NAN), draw(f32::NEG_INFINITY)], [[i64::MIN; 64]; 2]);
+        assert_eq!([1e9, f32::MIN].map(|it| draw(it).unwrap()), [0.0; 2].map(|it| draw(it).unwrap()));
+        assert!(draw(f32::NAN).is_err() && draw(f32::NEG_INFINITY).is_err());
     });
 }
 

@@ -447,19 +447,6 @@ fn a_sparse_product_follows_any_masks_and_rounds_each_product() {
 }
 
 #[test]
-fn a_large_scatter_is_overwritten_only_for_a_bad_index() {
-    for last in [299, 300] {
-        let scatter = |x: &[Tensor]| x[0].index_add(0, &Tensor::new([3i64, last]), &x[1]);
-        let compute = || with_gradients(&[whole(0, &[300, 64]), whole(1, &[2, 64])], scatter);
-        assert_agree(&interpreter(), compute);
-        on_interpreter(|| {
-            let _pending = compute();
-            assert_eq!(pending_programs().matches("= while ").count(), 2);
-        });
-    }
-}
-
-#[test]
 fn a_dot_that_is_left_to_xla_is_one_of_matrices() {
     on_interpreter(|| {
         let _pending = whole(0, &[3, 5, 7]).cast(DType::F64).matmul(&whole(1, &[7, 2]).cast(DType::F64));

@@ -3,7 +3,7 @@
 use markstep::fft::{self, StftOptions};
 use markstep::linalg::{self, Triangle};
 use markstep::prelude::*;
-use markstep::{Combine, jit, seed, vmap};
+use markstep::{jit, seed, vmap};
 
 use crate::helpers::*;
 
@@ -126,16 +126,9 @@ fn spectrograms_of_changing_lengths_stop_compiling() {
 }
 
 #[test]
-fn an_index_out_of_range_spoils_a_whole_scatter() {
+fn the_last_write_to_a_place_gets_the_gradient() {
     on_both(|| {
-        let (x, places) = (Tensor::zeros(3), Tensor::new([0, 3]));
-        let spoilt = [
-            x.scatter(0, &places, 1),
-            x.scatter_reduce(0, &places, &Tensor::ones(2), Combine::Max, false),
-            x.index_put([&places], 1, false),
-            places.bincount(Some(&Tensor::ones(2)), 3),
-        ];
-        assert_close(&Tensor::cat(spoilt, 0), &[f64::NAN; 12], 0.0);
+        let x = Tensor::zeros(3);
         assert_eq!(
             values(&grad(&Tensor::ones(2), |it| x.scatter(0, &Tensor::new([1, 1]), it).sum(..))),
             [0.0, 1.0]

@@ -5,6 +5,7 @@ mod support;
 
 mod architecture;
 mod attention;
+mod bad_data;
 mod caching;
 mod checkpoints;
 mod collectives;

@@ -61,7 +61,8 @@ fn a_row_that_cannot_be_sampled_says_so_and_ends_the_loop() {
         let none = f32::NEG_INFINITY;
         let logits = Tensor::new([[0.0, f32::NAN, 1.0], [none; 3], [none, 2.0, none]]);
         for sampler in [Sampler::new().top_p(0.5), Sampler::new().top_k(2)] {
-            assert_eq!(sampler.sample(&logits).to_vec::<i64>().unwrap(), [i64::MIN, i64::MIN, 1]);
+            let tokens = [0, 1, 2].map(|row| sampler.sample(&logits.i(row)).item::<i64>().ok());
+            assert_eq!(tokens, [None, None, Some(1)]);
         }
     });
     assert!(panic_message(|| Sampler::new().temperature(-1.0)).contains("at least 0"));

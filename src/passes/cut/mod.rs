@@ -24,22 +24,27 @@ use crate::target::Target;
 /// The smallest parameter limit that can be asked for.
 pub const MIN_LIMIT: usize = 8;
 
-#[derive(Clone, Copy)]
 pub struct Hints {
     /// The step's single numbers, such as its loss, can then be read while the rest of it runs.
     pub gives_numbers_early: bool,
+    /// The numbers of the outputs that report on checks. Reading a number needs them too.
+    pub reports: Vec<usize>,
     /// Stretches count as repeats even if their sizes differ.
     pub ignores_sizes: bool,
 }
 
-pub fn cut(graph: &Graph, target: &Target, Hints { gives_numbers_early, ignores_sizes }: Hints) -> Cut {
+pub fn cut(
+    graph: &Graph,
+    target: &Target,
+    Hints { gives_numbers_early, reports, ignores_sizes }: Hints,
+) -> Cut {
     let limit = target.parameter_limit;
     assert!(limit >= MIN_LIMIT, "the configuration enforces the smallest limit");
     let graph = narrow::narrow_wide_ops(graph, limit);
     let flow = Flow::new(&graph);
     let mut order = order::by_branch(&flow);
     overlap::overlap_collectives(&flow, &mut order);
-    let early = if gives_numbers_early { order::numbers_first(&flow, &mut order) } else { 0 };
+    let early = if gives_numbers_early { order::numbers_first(&flow, &reports, &mut order) } else { 0 };
     let line = Line::new(&flow, order);
     let cut_at = |pieces: Vec<Range<usize>>| {
         let pieces = pieces.into_iter().flat_map(|Range { start, end }| {

@@ -31,10 +31,11 @@ pub fn by_branch(flow: &Flow) -> Vec<Id> {
     order
 }
 
-/// Moves to the front what the step's single numbers and its collectives need, and gives how much that is.
-pub fn numbers_first(flow: &Flow, order: &mut [Id]) -> usize {
+/// Moves to the front what the step's single numbers, its `reports` and its collectives need, and gives how much that is.
+pub fn numbers_first(flow: &Flow, reports: &[usize], order: &mut [Id]) -> usize {
     let (graph, mut is_early) = (flow.graph, flow.graph.per_node(false));
     graph.outputs.iter().for_each(|&output| is_early[output] = graph[output].ty.rank() == 0);
+    reports.iter().for_each(|&report| is_early[graph.outputs[report]] = true);
     for (id, node) in graph.iter().rev() {
         is_early[id] |= node.op.is_collective();
         if is_early[id] {

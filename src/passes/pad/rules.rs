@@ -101,9 +101,12 @@ impl Builder<'_> {
             }
             Op::Conv(ref conv) => return self.conv(conv, x, extents),
             Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Convert(_) => node.op.clone(),
-            Op::Transpose(_) | Op::Gather(_) | Op::Cumsum(_) | Op::StopGradient | Op::Barrier => {
-                node.op.clone()
-            }
+            Op::Transpose(_)
+            | Op::Gather(_)
+            | Op::Cumsum(_)
+            | Op::StopGradient
+            | Op::Check(_)
+            | Op::Barrier => node.op.clone(),
             Op::Shard(_) => return Err("it is sharded".into()),
             Op::Collective(_) => {
                 return Err(format!("the other ranks need `{}` to be exact", node.op.name()));

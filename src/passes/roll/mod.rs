@@ -181,6 +181,11 @@ impl Layout {
         }
     }
 
+    /// The number of the rolled graph's output that holds the step's with this number.
+    pub fn output(&self, number: usize) -> usize {
+        self.outputs[number].0
+    }
+
     /// For each of the rolled graph's inputs, given it for the step's.
     pub fn donatable(&self, of_step: &[bool]) -> Vec<bool> {
         let of_stacks =

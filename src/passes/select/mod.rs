@@ -2,7 +2,6 @@
 
 mod call;
 mod encoded;
-mod overwrite;
 mod sparse;
 mod strided;
 
@@ -26,9 +25,7 @@ pub fn select_kernels(graph: &Graph, target: &Target) -> Graph {
     let readers = graph.reader_counts();
     let selector = Selector { graph, target, strided: strided::of_nodes(graph, &readers), readers };
     graph.map_nodes(|new, id, renamed| {
-        let claimed = (selector.claim(new, id, renamed))
-            .or_else(|| selector.matrix_product(new, id, renamed))
-            .or_else(|| overwrite::skip_unless_flagged(graph, target, new, id, renamed));
+        let claimed = selector.claim(new, id, renamed).or_else(|| selector.matrix_product(new, id, renamed));
         claimed.unwrap_or_else(|| new.push_renamed(&graph[id], renamed))
     })
 }
