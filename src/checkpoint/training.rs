@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use compact_str::CompactString;
 use indexmap::IndexMap;
 
 use super::Weights;
@@ -43,13 +42,13 @@ pub fn save_training(
     let Generator { seed, initialisations, samples, .. } = context::generator(|it| it.clone());
     let mut state = vec![
         (RANDOM.into(), Tensor::new([seed, initialisations, samples])),
-        (STEPS.into(), Tensor::new(optimizer.steps)),
+        (STEPS.into(), Tensor::new(optimizer.steps())),
     ];
-    for (parameter, ParameterState { steps, tensors, remainder }) in &optimizer.state {
+    for (parameter, ParameterState { steps, tensors, remainder }) in &optimizer.named_state(model) {
         state.push((state_name(parameter, STEPS), Tensor::new(*steps)));
         state.extend(remainder.iter().map(|it| (state_name(parameter, REMAINDER), it.clone())));
         let tensors = tensors.iter().cloned().chain(std::iter::repeat_with(not_started));
-        let parts = optimizer.rule.state_names().iter().zip(tensors);
+        let parts = optimizer.rule.__state_names().iter().zip(tensors);
         state.extend(parts.map(|(part, tensor)| (state_name(parameter, part), tensor)));
     }
     let mut tensors = model_tensors(path.as_ref(), model)?;
@@ -75,13 +74,12 @@ pub fn resume(
     }
     let random = stored.take(RANDOM, &Type::new(DType::U64, &[3]))?.to_vec::<u64>()?;
     let steps = stored.count(STEPS)?;
-    // The state's names are those that `step` saw, which may have been given a part of the model or an earlier form
-    // of it. So they cannot be checked against the model here, and `step` checks each shape before it is used.
     let parameters: Vec<_> =
         stored.tensors.keys().filter_map(|name| counted_parameter(name).map(String::from)).collect();
-    let mut state = IndexMap::<CompactString, ParameterState, _>::default();
+    let mut state = Vec::new();
     for name in parameters {
-        state.insert(name.as_str().into(), stored.parameter(&name, optimizer.rule.state_names())?);
+        let parameter_state = stored.parameter(&name, optimizer.rule.__state_names())?;
+        state.push((name, parameter_state));
     }
     weights.check(model)?;
     if let Some((name, _)) = stored.tensors.first() {
@@ -89,12 +87,7 @@ pub fn resume(
         return Err(error(stored.path, problem));
     }
     weights.load_into(model)?;
-    for (name, parameter) in model.named_tensors() {
-        if let Some(state) = state.get_mut(name.as_str()) {
-            state.follow(parameter.sharding().as_ref(), parameter.shape());
-        }
-    }
-    (optimizer.steps, optimizer.state) = (steps, state);
+    optimizer.restore(model, steps, state);
     let generator = Generator { initialisations: random[1], samples: random[2], ..Generator::new(random[0]) };
     keys::install(generator, steps);
     Ok(())

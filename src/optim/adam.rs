@@ -1,8 +1,9 @@
 //! Adam (Kingma and Ba, 2015), and AdamW (Loshchilov and Hutter, 2019).
 
-use super::rule::{Settings, Update, unpack};
+use std::borrow::Cow;
+
+use super::rule::{Layout, Rule, Settings, Step, unpack};
 use super::{Optimizer, Schedule};
-use crate::module::Structure;
 use crate::tensor::{Tensor, composite};
 
 /// Adam, with betas 0.9 and 0.999, epsilon 1e-8 and no weight decay.
@@ -43,16 +44,14 @@ impl<const DECOUPLED: bool> Optimizer<AdamRule<DECOUPLED>> {
     }
 }
 
-impl<const DECOUPLED: bool> Update for AdamRule<DECOUPLED> {
-    fn describe(&self, structure: &mut Structure) {
-        structure.setting(self.clone());
+impl<const DECOUPLED: bool> Rule for AdamRule<DECOUPLED> {
+    const STATE: &[&str] = &["exp_avg", "exp_avg_sq"];
+
+    fn __state_shape<'a>(&self, _: usize, parameter: Layout<'a>) -> Cow<'a, [usize]> {
+        parameter.shape.into()
     }
 
-    fn state_names(&self) -> &'static [&'static str] {
-        &["exp_avg", "exp_avg_sq"]
-    }
-
-    fn coefficients(&self, Settings { learning_rate, weight_decay, step }: Settings) -> Vec<f64> {
+    fn __coefficients(&self, Settings { learning_rate, weight_decay, step }: Settings) -> Vec<f64> {
         let (first, second) = self.betas;
         let decay = if DECOUPLED { 1.0 - learning_rate * weight_decay } else { weight_decay };
         // Both bias corrections fold into the step size and epsilon, which saves two passes on the device.
@@ -61,8 +60,8 @@ impl<const DECOUPLED: bool> Update for AdamRule<DECOUPLED> {
         vec![first, 1.0 - first, second, 1.0 - second, decay, step_size, self.eps * correction]
     }
 
-    fn update(&self, _: &str, operands: [&Tensor; 3], state: &mut [Tensor], decays: bool) -> Tensor {
-        let [parameter, gradient, coefficients] = operands;
+    fn update(&self, step: &Step, state: &mut [Tensor]) -> Tensor {
+        let &Step { parameter, gradient, coefficients, decays, .. } = step;
         let [mean, square] = state else { unreachable!("there are two names") };
         let mut gradient = gradient.clone();
         if decays && !DECOUPLED {

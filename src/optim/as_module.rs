@@ -1,19 +1,17 @@
 //! An optimizer as a module of its state tensors.
 
-use std::sync::Arc;
-
-use super::optimizer::REMAINDER;
+use super::ledger::Entry;
 use super::schedule::SameRates;
-use super::{Group, Optimizer, Rule};
+use super::{Optimizer, REMAINDER, Rule};
 use crate::module::{Module, Path, Structure};
 use crate::tensor::Tensor;
 
 /// The names are those of the parameters, and then of the parts, such as `head.weight.exp_avg`. All are frozen.
 impl<R: Rule> Module for Optimizer<R> {
     fn visit(&self, path: &mut Path, visitor: &mut dyn FnMut(&Path, &Tensor)) {
-        for (name, state) in &self.state {
+        for Entry { name, value: state, .. } in self.state.entries() {
             for (index, tensor) in state.tensors.iter().enumerate() {
-                enter(path, name, self.rule.state_names().get(index), |path| visitor(path, tensor));
+                enter(path, name, self.rule.__state_names().get(index), |path| visitor(path, tensor));
             }
             state
                 .remainder
@@ -23,9 +21,9 @@ impl<R: Rule> Module for Optimizer<R> {
     }
 
     fn visit_mut(&mut self, path: &mut Path, visitor: &mut dyn FnMut(&Path, &mut Tensor)) {
-        for (name, state) in &mut self.state {
+        for Entry { name, value: state, .. } in self.state.entries_mut() {
             for (index, tensor) in state.tensors.iter_mut().enumerate() {
-                enter(path, name, self.rule.state_names().get(index), |path| visitor(path, tensor));
+                enter(path, name, self.rule.__state_names().get(index), |path| visitor(path, tensor));
             }
             state
                 .remainder
@@ -39,10 +37,10 @@ impl<R: Rule> Module for Optimizer<R> {
     fn describe(&self, structure: &mut Structure) {
         structure.setting(SameRates(self.schedule.clone()));
         structure.note(self.steps);
-        self.rule.describe(structure);
-        structure.setting((self.weight_decay, self.has_master_weights, Groups(self.groups.clone())));
-        structure.note(self.state.len());
-        for (name, state) in &self.state {
+        structure.setting(self.rule.clone());
+        structure.setting((self.weight_decay, self.has_master_weights, self.groups.clone()));
+        structure.note(self.state.entries().len());
+        for Entry { name, value: state, .. } in self.state.entries() {
             structure.note((name, state.steps, state.tensors.len()));
             state.tensors.iter().for_each(|tensor| tensor.describe(structure));
             state.remainder.describe(structure);
@@ -57,16 +55,4 @@ fn enter(path: &mut Path, parameter: &str, part: Option<&&str>, visit: impl FnOn
         path.enter_field(parameter, |path| path.enter_field(part.unwrap_or(&"unused"), visit))
     });
     path.is_optimizer_state = false;
-}
-
-struct Groups(Vec<Group>);
-
-impl PartialEq for Groups {
-    fn eq(&self, other: &Groups) -> bool {
-        let is_same = |(a, b): (&Group, &Group)| {
-            Arc::ptr_eq(&a.matches, &b.matches)
-                && (a.rate_scale, a.weight_decay) == (b.rate_scale, b.weight_decay)
-        };
-        self.0.len() == other.0.len() && self.0.iter().zip(&other.0).all(is_same)
-    }
 }

@@ -1,11 +1,16 @@
 //! Limited-memory BFGS (Liu and Nocedal, 1989), on all of a model's parameters as one vector.
 
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+
+use super::ledger::Ledger;
 use super::line_search::{Probe, strong_wolfe};
 use crate::autodiff::value_and_grad;
 use crate::func::{scan, scan_reverse};
 use crate::module;
 use crate::module::{Frozen, Module, Path, Trainable, tensors_of};
-use crate::tensor::{Tensor, lit, require};
+use crate::tensor::{Tensor, lit};
 use crate::trace::{self, mark_step};
 use crate::types::{DType, Result};
 
@@ -31,6 +36,8 @@ module! {
         iterations: usize,
         tolerances: (f64, f64),
         searches: bool,
+        /// Where each parameter is in those vectors.
+        places: Ledger<Range<usize>>,
     }
 }
 
@@ -51,7 +58,7 @@ fn parameters(model: &(impl Module + ?Sized)) -> Vec<Tensor> {
 fn assign(model: &mut (impl Module + ?Sized), flat: &Tensor) {
     let mut start = 0;
     Trainable(model).visit_mut(&mut Path::default(), &mut |_, tensor| {
-        *tensor = flat.sliced(0, start, tensor.numel(), 1).reshaped(tensor.shape()).cast(tensor.dtype());
+        tensor.assign(flat.sliced(0, start, tensor.numel(), 1).reshaped(tensor.shape()).cast(tensor.dtype()));
         start += tensor.numel();
     });
 }
@@ -68,10 +75,18 @@ impl Lbfgs {
     #[track_caller]
     pub fn new(model: &(impl Module + ?Sized)) -> Lbfgs {
         let zeros = || Frozen(flattened(&parameters(model)).zeros_like());
-        let (moves, gradient_changes, last_move, last_gradient) = (zeros(), zeros(), zeros(), zeros());
-        let (rate, iterations, tolerances, searches) = (1.0, 20, (1e-7, 1e-9), false);
-        Lbfgs { moves, gradient_changes, last_move, last_gradient, rate, iterations, tolerances, searches }
-            .history(100)
+        let lbfgs = Lbfgs {
+            moves: zeros(),
+            gradient_changes: zeros(),
+            last_move: zeros(),
+            last_gradient: zeros(),
+            rate: 1.0,
+            iterations: 20,
+            tolerances: (1e-7, 1e-9),
+            searches: false,
+            places: Ledger::default(),
+        };
+        lbfgs.history(100)
     }
 
     /// How many iterations it remembers. It forgets those so far.
@@ -103,18 +118,17 @@ impl Lbfgs {
     }
 
     /// Lowers `loss`, which it calls several times, and gives its value at the start. Each call ends in a `mark_step`.
+    ///
+    /// The history follows parameters that have moved. It starts again if any has come or gone.
     #[track_caller]
     pub fn step<M: Module + ?Sized>(
         &mut self,
         model: &mut M,
         mut loss: impl FnMut(&mut M) -> Tensor,
     ) -> Result<f64> {
-        let (_site, mut x) = (trace::attribute_to_caller(), flattened(&parameters(model)));
-        require!(
-            x.ty() == self.last_move.ty(),
-            [x, self.last_move],
-            "Lbfgs: it was made for other parameters"
-        );
+        let _site = trace::attribute_to_caller();
+        let mut x = flattened(&parameters(model));
+        self.follow(model, &x);
         let mut probe = |model: &mut M, distance: f64, direction: &Tensor| -> Result<Probe> {
             let (value, gradients) = value_and_grad(model, &mut loss);
             let mut all = Vec::new();
@@ -155,6 +169,40 @@ impl Lbfgs {
             }
         }
         Tensor::evaluate(&[tensors_of(model), tensors_of(self)].concat(), "Lbfgs").map(|()| first_loss)
+    }
+
+    /// Arranges the history as `x` is, which holds all of the model's parameters.
+    fn follow(&mut self, model: &mut (impl Module + ?Sized), x: &Tensor) {
+        let old = std::mem::take(&mut self.places);
+        let matches = old.locate(model, Path::trains, |place, parameter| place.len() == parameter.numel());
+        let old_places = Vec::from_iter(matches.iter().flatten().map(|it| &old.entries()[it.entry].value));
+        let mut start = 0;
+        Trainable(model).visit_mut(&mut Path::default(), &mut |path, parameter| {
+            let end = start + parameter.numel();
+            *self.places.claim(None, path.name(), &mut parameter.lineage) = start..end;
+            start = end;
+        });
+
+        let places = self.places.entries();
+        let has_same_type = x.ty() == self.last_move.ty();
+        let is_unmoved = old_places.iter().copied().eq(places.iter().map(|place| &place.value));
+        // Before the first step, the history is blank or has been loaded with the model.
+        if has_same_type && (is_unmoved || old.entries().is_empty()) {
+            return;
+        }
+        let distinct = FxHashSet::from_iter(matches.iter().flatten().map(|found| found.entry)).len();
+        let is_permutation = has_same_type && distinct == places.len() && distinct == old.entries().len();
+        for history in
+            [&mut self.moves, &mut self.gradient_changes, &mut self.last_move, &mut self.last_gradient]
+        {
+            let axis = history.rank() - 1;
+            history.0 = match is_permutation {
+                true => {
+                    Tensor::cat(old_places.iter().map(|it| history.sliced(axis, it.start, it.len(), 1)), -1)
+                }
+                false => x.new_zeros([&history.shape()[..axis], x.shape()].concat()),
+            };
+        }
     }
 
     /// Remembers the last move if the loss curved upward along it, and applies the inverse Hessian that the history implies. Rows

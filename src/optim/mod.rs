@@ -1,6 +1,6 @@
 //! Optimizers and learning-rate schedules. They give PyTorch's numbers.
 //!
-//! State is kept by parameter name, in at least `f32`. Rates and step counts live on the host and reach the
+//! State follows its parameter, and is kept in at least `f32`. Rates and step counts live on the host and reach the
 //! device as data, and state starts as zeros, so every step, the first included, is the same program.
 //!
 //! ```
@@ -23,22 +23,27 @@
 mod adam;
 mod as_module;
 mod average;
-mod custom;
+mod group;
 mod lbfgs;
+mod ledger;
 mod line_search;
 mod muon;
 mod optimizer;
 mod rule;
 mod schedule;
 mod sgd;
+mod state;
+mod stored;
 
 pub use adam::{Adam, AdamRule, AdamW};
 pub use average::Average;
-pub use custom::{CustomRule, Step};
+pub use group::Group;
 pub use lbfgs::Lbfgs;
 pub use muon::{Muon, MuonRule};
-pub use optimizer::{Group, Optimizer};
-pub(crate) use optimizer::{ParameterState, REMAINDER};
-pub use rule::Rule;
+pub use optimizer::Optimizer;
+#[doc(no_inline)]
+pub use rule::Rule as CustomRule;
+pub use rule::{Rule, Step};
 pub use schedule::Schedule;
 pub use sgd::{Sgd, SgdRule};
+pub(crate) use state::{ParameterState, REMAINDER};

@@ -1,13 +1,12 @@
 //! Muon (Jordan and others, 2024), which steps along the nearest orthogonal matrix to its momentum.
 
-use std::fmt;
-use std::sync::Arc;
+use std::borrow::Cow;
 
 use super::adam::AdamRule;
+use super::group::Names;
 use super::optimizer::Optimizer;
-use super::rule::{Settings, Update, unpack};
+use super::rule::{Layout, Rule, Settings, Step, unpack};
 use super::schedule::Schedule;
-use crate::module::Structure;
 use crate::tensor::{Tensor, composite, lit};
 
 /// Muon for the parameters with two axes or more, and [`AdamW`](super::AdamW) for the rest. By default it has momentum 0.95
@@ -21,21 +20,6 @@ pub struct MuonRule {
     nesterov: bool,
     matches_adamw: bool,
     excluded: Option<Names>,
-}
-
-#[derive(Clone)]
-struct Names(Arc<dyn Fn(&str) -> bool + Send + Sync>);
-
-impl PartialEq for Names {
-    fn eq(&self, other: &Names) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl fmt::Debug for Names {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Names")
-    }
 }
 
 const ADAMW: AdamRule<true> = AdamRule { betas: (0.9, 0.999), eps: 1e-8 };
@@ -66,16 +50,20 @@ impl Muon {
         self
     }
 
-    /// Leaves to AdamW the matrices whose names match too, as is usual for embeddings and the last layer.
+    /// Leaves to AdamW the matrices whose names match too, as is usual for embeddings and the last layer. The next step panics
+    /// if no name does.
     pub fn adamw_for(mut self, matches: impl Fn(&str) -> bool + Send + Sync + 'static) -> Muon {
-        self.rule.excluded = Some(Names(Arc::new(matches)));
+        self.rule.excluded = Some(Names::new(matches));
+        self.has_checked_names = false;
         self
     }
 }
 
 impl MuonRule {
-    fn takes(&self, name: &str, shape: &[usize]) -> bool {
-        shape.len() >= 2 && !shape.contains(&0) && !self.excluded.as_ref().is_some_and(|names| names.0(name))
+    fn takes(&self, Layout { name, shape }: Layout) -> bool {
+        shape.len() >= 2
+            && !shape.contains(&0)
+            && !self.excluded.as_ref().is_some_and(|names| names.matches(name))
     }
 }
 
@@ -90,28 +78,27 @@ fn orthogonalized(matrix: &Tensor) -> Tensor {
     })
 }
 
-impl Update for MuonRule {
-    fn describe(&self, structure: &mut Structure) {
-        structure.setting(self.clone());
+impl Rule for MuonRule {
+    const STATE: &[&str] = &["momentum_buffer", "exp_avg_sq"];
+
+    fn __state_shape<'a>(&self, part: usize, parameter: Layout<'a>) -> Cow<'a, [usize]> {
+        Cow::Borrowed(if part == 1 && self.takes(parameter) { &[0] } else { parameter.shape })
     }
 
-    fn state_names(&self) -> &'static [&'static str] {
-        &["momentum_buffer", "exp_avg_sq"]
+    fn __unmatched_setting(&self, names: &[String]) -> Option<&'static str> {
+        let excluded = self.excluded.as_ref()?;
+        (!names.iter().any(|name| excluded.matches(name))).then_some("adamw_for")
     }
 
-    fn shape_of_part(&self, name: &str, part: usize, parameter: &[usize]) -> Option<Vec<usize>> {
-        (part == 1 && self.takes(name, parameter)).then(|| vec![0])
-    }
-
-    fn coefficients(&self, settings: Settings) -> Vec<f64> {
-        [ADAMW.coefficients(settings), vec![self.momentum, 1.0 - self.momentum, settings.learning_rate]]
+    fn __coefficients(&self, settings: Settings) -> Vec<f64> {
+        [ADAMW.__coefficients(settings), vec![self.momentum, 1.0 - self.momentum, settings.learning_rate]]
             .concat()
     }
 
-    fn update(&self, name: &str, operands: [&Tensor; 3], state: &mut [Tensor], decays: bool) -> Tensor {
-        let [parameter, gradient, coefficients] = operands;
-        if !self.takes(name, parameter.shape()) {
-            return ADAMW.update(name, operands, state, decays);
+    fn update(&self, step: &Step, state: &mut [Tensor]) -> Tensor {
+        let &Step { parameter, gradient, coefficients, .. } = step;
+        if !self.takes(step.layout) {
+            return ADAMW.update(step, state);
         }
         let blend = |average: &Tensor| {
             composite!("muon_momentum", (), [average, gradient, coefficients], {

@@ -1,76 +1,17 @@
-//! Parameter groups, state and the step that every optimizer shares.
+//! The settings and the step that every optimizer shares.
 
-use std::fmt;
-use std::sync::Arc;
+use rustc_hash::FxHashMap;
 
-use compact_str::CompactString;
-use indexmap::IndexMap;
-use rustc_hash::{FxBuildHasher, FxHashMap};
-
-use super::rule::Settings;
-use super::{Rule, Schedule};
+use super::ledger::Ledger;
+use super::rule::{Layout, Settings, Step};
+use super::state::{ParameterState, REMAINDER, master_weight, remainder};
+use super::{Group, Rule, Schedule};
 use crate::autodiff::Gradients;
 use crate::module::{Module, Path};
-use crate::tensor::{Tensor, composite, lit};
-use crate::types::{DType, Sharding};
-
-/// Settings for the parameters whose names match.
-#[derive(Clone)]
-pub struct Group {
-    pub(super) matches: Arc<dyn Fn(&str) -> bool + Send + Sync>,
-    pub(super) rate_scale: f64,
-    pub(super) weight_decay: Option<f64>,
-}
-
-impl Group {
-    /// The parameters for whose names `matches` holds.
-    pub fn new(matches: impl Fn(&str) -> bool + Send + Sync + 'static) -> Group {
-        Group { matches: Arc::new(matches), rate_scale: 1.0, weight_decay: None }
-    }
-
-    /// Multiplies the optimizer's learning rate.
-    pub fn rate_scale(self, rate_scale: f64) -> Group {
-        Group { rate_scale, ..self }
-    }
-
-    /// Replaces the optimizer's weight decay.
-    pub fn weight_decay(self, weight_decay: f64) -> Group {
-        Group { weight_decay: Some(weight_decay), ..self }
-    }
-}
-
-impl fmt::Debug for Group {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Group")
-            .field("rate_scale", &self.rate_scale)
-            .field("weight_decay", &self.weight_decay)
-            .finish_non_exhaustive()
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct ParameterState {
-    pub steps: u64,
-    pub tensors: Vec<Tensor>,
-    /// The master weight less the parameter. Unlike the master weight, it is still of use if the parameter is replaced.
-    pub remainder: Option<Tensor>,
-}
-
-impl ParameterState {
-    /// Shards each tensor like a parameter of this shape. One of another shape goes to all of the same devices.
-    #[track_caller]
-    pub fn follow(&mut self, sharding: Option<&Arc<Sharding>>, shape: &[usize]) {
-        let Some(sharding) = sharding else { return };
-        for tensor in self.tensors.iter_mut().chain(&mut self.remainder) {
-            *tensor = match tensor.shape() == shape {
-                true => tensor.sharded(sharding),
-                false => tensor.sharded(&Sharding::replicated(tensor.rank(), sharding.devices())),
-            };
-        }
-    }
-}
-
-pub(crate) const REMAINDER: &str = "remainder";
+use crate::tensor::Tensor;
+use crate::tensor::lineage::Lineage;
+use crate::trace;
+use crate::types::{DType, Number, Type};
 
 /// What [`Sgd`](super::Sgd), [`AdamW`](super::AdamW) and every other [`Rule`] have in common. It is a [`Module`] of its
 /// state tensors.
@@ -81,8 +22,19 @@ pub struct Optimizer<R> {
     pub(super) weight_decay: f64,
     pub(super) groups: Vec<Group>,
     pub(super) has_master_weights: bool,
-    pub(crate) steps: u64,
-    pub(crate) state: IndexMap<CompactString, ParameterState, FxBuildHasher>,
+    /// Whether a step has found a parameter for each group, and for the rule's own choice of names.
+    pub(super) has_checked_names: bool,
+    pub(super) steps: u64,
+    pub(super) state: Ledger<ParameterState>,
+}
+
+/// What the parameters of one group, dtype and count of steps share.
+struct Numbers {
+    learning_rate: Tensor,
+    weight_decay: Tensor,
+    count: Tensor,
+    coefficients: Tensor,
+    decays: bool,
 }
 
 impl<R: Rule> Optimizer<R> {
@@ -92,10 +44,29 @@ impl<R: Rule> Optimizer<R> {
             schedule,
             weight_decay,
             groups: Vec::new(),
-            has_master_weights: false,
+            has_master_weights: true,
+            has_checked_names: false,
             steps: 0,
-            state: IndexMap::default(),
+            state: Ledger::default(),
         }
+    }
+
+    /// An optimizer with a rule of your own. It takes a learning rate or a [`Schedule`], and has no weight decay by default.
+    ///
+    /// # Panics
+    /// If a name in the rule's `STATE` is repeated, has a dot, or is `steps` or `remainder`, which checkpoints use.
+    #[track_caller]
+    pub fn custom(rule: R, rate: impl Into<Schedule>) -> Self {
+        for (part, name) in R::STATE.iter().enumerate() {
+            let is_free = !(name.contains('.')
+                || ["steps", REMAINDER].contains(name)
+                || R::STATE[..part].contains(name));
+            assert!(
+                is_free,
+                "Optimizer::custom: the state's name {name:?} is repeated, reserved or has a dot"
+            );
+        }
+        Optimizer::with_rule(rule, rate.into(), 0.0)
     }
 
     /// Sets the weight decay. [`AdamW`](super::AdamW) and [`Muon`](super::Muon) shrink the weights by it; SGD and Adam add it
@@ -104,15 +75,16 @@ impl<R: Rule> Optimizer<R> {
         Optimizer { weight_decay, ..self }
     }
 
-    /// Updates each parameter in half precision through a copy in `f32`, so that steps too small for it still add up. That
-    /// takes four more bytes for each element, which checkpoints hold too.
+    /// By default a parameter in half precision is updated through a copy in `f32`, so that steps too small for it still add
+    /// up. `false` saves those four bytes for each element, in checkpoints too, and rounds after every step.
     pub fn master_weights(self, has_master_weights: bool) -> Self {
         Optimizer { has_master_weights, ..self }
     }
 
-    /// Adds a group. A parameter belongs to the first group that matches it.
+    /// Adds a group. A parameter belongs to the first group that matches it, and the next step panics if this one gets none.
     pub fn group(mut self, group: Group) -> Self {
         self.groups.push(group);
+        self.has_checked_names = false;
         self
     }
 
@@ -131,113 +103,170 @@ impl<R: Rule> Optimizer<R> {
         self.steps
     }
 
-    /// Updates each parameter of `model` that has a gradient. State goes by name, so give each model an
-    /// optimizer of its own, or step several as one tuple.
+    /// Updates each parameter of `model` that has a gradient.
+    ///
+    /// A parameter's state follows it wherever it moves, and is dropped after it. A tensor that is computed from the parameter,
+    /// as by `clamp`, or that is [assigned](Tensor::assign) to it, is still that parameter. Any other starts afresh.
     ///
     /// # Panics
-    /// If a gradient names no tensor of this model, or a gradient or state has another shape than its tensor.
-    /// Nothing has changed then.
+    /// If a gradient names no tensor of this model or has another shape, or if a new group gets no parameter. Nothing has
+    /// changed then.
     #[track_caller]
     pub fn step(&mut self, model: &mut (impl Module + ?Sized), gradients: Gradients) {
-        self.check(model, &gradients);
-        let _site = crate::trace::attribute_to_caller();
+        check_gradients(model, &gradients);
+        if !self.has_checked_names {
+            self.check_names(model);
+            self.has_checked_names = true;
+        }
+        let _site = trace::attribute_to_caller();
+        let takes_part = |path: &Path, it: &Tensor| path.trains(it) || gradients.get(path.name()).is_some();
+        let matches = self.state.locate(model, takes_part, |state, it| state.suits(&self.rule, it));
+        let round = self.state.start_round(&matches);
+        let mut entries = round.entries.iter();
         let rate = self.learning_rate();
-        // Parameters with the same settings share their coefficients.
-        let mut shared: FxHashMap<_, Tensor> = FxHashMap::default();
+        let mut shared = FxHashMap::default();
         model.visit_mut(&mut Path::default(), &mut |path, parameter| {
-            let Some(gradient) = gradients.get(path.name()) else { return };
-            let (mut wide, gradient) = (parameter.widened(), gradient.widened());
-            let position = self
-                .state
-                .get_index_of(path.name())
-                .unwrap_or_else(|| self.state.insert_full(path.name().into(), ParameterState::default()).0);
-            let state = &mut self.state[position];
-            let parts = self.rule.state_names().len();
-            state.tensors.truncate(parts);
-            for part in state.tensors.len()..parts {
-                let shape = self.rule.shape_of_part(path.name(), part, wide.shape());
-                state.tensors.push(wide.new_zeros(shape.as_deref().unwrap_or(wide.shape())));
-            }
-            let sharding = parameter.sharding();
-            // State is made, and resumed, on the host.
-            state.follow(sharding.as_ref(), parameter.shape());
-            // The model may have been cast, or resumed in another dtype.
-            for tensor in state.tensors.iter_mut().filter(|tensor| tensor.dtype() != wide.dtype()) {
-                *tensor = tensor.cast(wide.dtype());
-            }
-            state.steps += 1;
-            let has_master = self.has_master_weights && parameter.dtype().is_half();
-            if let Some(remainder) = state.remainder.take().or_else(|| has_master.then(|| wide.zeros_like()))
-            {
-                wide += sharding.as_ref().map(|it| remainder.sharded(it)).unwrap_or(remainder);
-            }
-            let group = self.groups.iter().take_while(|group| !(group.matches)(path.name())).count();
-            let (dtype, steps) = (wide.dtype(), state.steps);
-            let coefficients = shared
-                .entry((group, dtype, steps))
-                .or_insert_with(|| self.coefficients(rate, group, dtype, steps));
-            let decays = self.weight_decay_of(group) != 0.0;
-            let updated = self.rule.update(
-                path.name(),
-                [&wide, &gradient, coefficients],
-                &mut self.state[position].tensors,
-                decays,
-            );
-            *parameter = updated.cast(parameter.dtype());
-            self.state[position].remainder = has_master.then(|| {
-                composite!("remainder", (), [updated, parameter], {
-                    parameter.isfinite().if_else(updated - parameter.widened(), lit(0))
-                })
-            });
-            if let Some(sharding) = &sharding {
-                *parameter = parameter.sharded(sharding);
-                self.state[position].follow(Some(sharding), parameter.shape());
+            let entry = *entries.next().expect("every visit meets the same tensors");
+            if let Some(gradient) = gradients.get(path.name()) {
+                parameter.lineage.updates = parameter.lineage.updates.saturating_add(1);
+                self.update(path, entry, parameter, gradient, rate, &mut shared);
+            } else if path.trains(parameter) {
+                self.state.claim(entry, path.name(), &mut parameter.lineage);
             }
         });
+        drop(gradients);
+        self.state.end_round(round);
         self.steps += 1;
     }
 
-    fn weight_decay_of(&self, group: usize) -> f64 {
-        self.groups.get(group).and_then(|group| group.weight_decay).unwrap_or(self.weight_decay)
+    fn update(
+        &mut self,
+        path: &Path,
+        entry: Option<usize>,
+        parameter: &mut Tensor,
+        gradient: &Tensor,
+        rate: f64,
+        shared: &mut FxHashMap<(usize, DType, u64), Numbers>,
+    ) {
+        let name = path.name();
+        let group = self.group_of(name);
+        let state = self.state.claim(entry, name, &mut parameter.lineage);
+        let mut wide = without_lineage(parameter.widened());
+        let layout = Layout { name, shape: parameter.shape() };
+        state.prepare(&self.rule, layout, &wide);
+        state.steps += 1;
+        let has_master = self.has_master_weights && parameter.dtype().is_half();
+        if has_master {
+            state.remainder.get_or_insert_with(|| wide.zeros_like());
+        }
+        // State is made, and resumed, on the host.
+        let sharding = parameter.sharding();
+        state.shard_like(sharding.as_ref(), parameter.shape());
+        if let Some(remainder) = state.remainder.take() {
+            wide = without_lineage(master_weight(parameter, &remainder));
+        }
+
+        let numbers = shared.entry((group, wide.dtype(), state.steps)).or_insert_with(|| {
+            let group = self.groups.get(group);
+            let settings = Settings {
+                learning_rate: rate * group.map_or(1.0, |group| group.rate_scale),
+                weight_decay: group.and_then(|group| group.weight_decay).unwrap_or(self.weight_decay),
+                step: state.steps,
+            };
+            Numbers::new(&self.rule, settings, wide.dtype())
+        });
+        let step = Step {
+            name,
+            parameter: &wide,
+            gradient: &without_lineage(gradient.widened()),
+            learning_rate: &numbers.learning_rate,
+            weight_decay: &numbers.weight_decay,
+            count: &numbers.count,
+            layout,
+            coefficients: &numbers.coefficients,
+            decays: numbers.decays,
+        };
+        let master = state.apply(&self.rule, &step);
+        let mut updated = master.cast(parameter.dtype());
+        state.remainder = has_master.then(|| remainder(&master, &updated));
+        if let Some(sharding) = &sharding {
+            updated = updated.sharded(sharding);
+            state.shard_like(Some(sharding), parameter.shape());
+        }
+        parameter.assign(updated);
     }
 
-    /// The parameter's count of steps includes this one.
-    fn coefficients(&self, rate: f64, group: usize, dtype: DType, steps: u64) -> Tensor {
-        let numbers = self.rule.coefficients(Settings {
-            learning_rate: rate * self.groups.get(group).map_or(1.0, |group| group.rate_scale),
-            weight_decay: self.weight_decay_of(group),
-            step: steps,
-        });
-        match dtype {
-            DType::F64 => Tensor::new(numbers),
-            _ => Tensor::new(numbers.into_iter().map(|number| number as f32).collect::<Vec<_>>()),
-        }
+    /// The number of groups, for a parameter that is in none.
+    fn group_of(&self, name: &str) -> usize {
+        self.groups.iter().take_while(|group| !group.names.matches(name)).count()
     }
 
     #[track_caller]
-    fn check(&self, model: &(impl Module + ?Sized), gradients: &Gradients) {
-        let (mut matched, mut mismatch) = (0, None);
-        model.visit(&mut Path::default(), &mut |path, parameter| {
-            let Some(gradient) = gradients.get(path.name()) else { return };
-            matched += 1;
-            let state = self.state.get(path.name());
-            let parts =
-                state.into_iter().flat_map(|state| &state.tensors).take(self.rule.state_names().len());
-            let misfit_part = parts.enumerate().find_map(|(part, tensor)| {
-                let shape = self.rule.shape_of_part(path.name(), part, parameter.shape());
-                (tensor.shape() != shape.as_deref().unwrap_or(parameter.shape())).then_some(tensor)
-            });
-            let mut others = state.into_iter().flat_map(|state| &state.remainder).chain([gradient]);
-            let misfit = misfit_part.or_else(|| others.find(|other| other.shape() != parameter.shape()));
-            if let Some((own, other)) = misfit.map(|other| (parameter.ty(), other.ty())) {
-                mismatch = Some(format!("{:?} is {own}, but its gradient or state is {other}", path.name()));
-            }
-        });
-        assert!(mismatch.is_none(), "step: {}", mismatch.unwrap_or_default());
-        let count = gradients.iter().len();
-        assert!(
-            matched == count,
-            "step: only {matched} of the {count} gradients name a tensor of this model"
-        );
+    fn check_names(&self, model: &(impl Module + ?Sized)) {
+        let floats = model.named_tensors().into_iter().filter(|(_, tensor)| tensor.dtype().is_float());
+        let mut names = Vec::from_iter(floats.map(|(name, _)| name));
+        // A resumed optimizer may know of other parts than this one.
+        names.extend(self.state.entries().iter().map(|entry| entry.name.to_string()));
+        let examples = &names[..names.len().min(4)];
+        let mut is_used = vec![false; self.groups.len() + 1];
+        for name in &names {
+            is_used[self.group_of(name)] = true;
+        }
+        if let Some(unused) = is_used[..self.groups.len()].iter().position(|is_used| !is_used) {
+            panic!(
+                "step: group {} of {} matches no parameter that an earlier group has not taken; names are like {examples:?}",
+                unused + 1,
+                self.groups.len()
+            );
+        }
+        if let Some(setting) = self.rule.__unmatched_setting(&names) {
+            panic!("step: {setting} matches no parameter; names are like {examples:?}");
+        }
     }
+}
+
+impl Numbers {
+    fn new(rule: &impl Rule, settings: Settings, dtype: DType) -> Numbers {
+        let scalar = |number: f64| {
+            Tensor::from_node(trace::scalar(dtype.encode(Number::Float(number)), Type::scalar(dtype)), &[])
+        };
+        let coefficients = rule.__coefficients(settings);
+        Numbers {
+            learning_rate: scalar(settings.learning_rate),
+            weight_decay: scalar(settings.weight_decay),
+            count: scalar(settings.step as f64),
+            coefficients: match dtype {
+                DType::F64 => Tensor::new(coefficients),
+                _ => Tensor::new(Vec::from_iter(coefficients.into_iter().map(|number| number as f32))),
+            },
+            decays: settings.weight_decay != 0.0,
+        }
+    }
+}
+
+/// State that held a parameter's identity would keep that alive, and so never be dropped.
+fn without_lineage(mut tensor: Tensor) -> Tensor {
+    tensor.lineage = Lineage::default();
+    tensor
+}
+
+#[track_caller]
+fn check_gradients(model: &(impl Module + ?Sized), gradients: &Gradients) {
+    let mut matched = 0;
+    let mut mismatch = None;
+    model.visit(&mut Path::default(), &mut |path, parameter| {
+        let Some(gradient) = gradients.get(path.name()) else { return };
+        matched += 1;
+        if gradient.shape() != parameter.shape() {
+            mismatch = Some(format!(
+                "{:?} is {}, but its gradient is {}",
+                path.name(),
+                parameter.ty(),
+                gradient.ty()
+            ));
+        }
+    });
+    assert!(mismatch.is_none(), "step: {}", mismatch.unwrap_or_default());
+    let count = gradients.iter().len();
+    assert!(matched == count, "step: only {matched} of the {count} gradients name a tensor of this model");
 }

@@ -1,8 +1,9 @@
 //! Stochastic gradient descent.
 
-use super::rule::{Settings, Update, unpack};
+use std::borrow::Cow;
+
+use super::rule::{Layout, Rule, Settings, Step, unpack};
 use super::{Optimizer, Schedule};
-use crate::module::Structure;
 use crate::tensor::{Tensor, composite};
 
 /// Stochastic gradient descent, with no momentum and no weight decay by default.
@@ -41,21 +42,23 @@ impl Sgd {
     }
 }
 
-impl Update for SgdRule {
-    fn describe(&self, structure: &mut Structure) {
-        structure.setting(self.clone());
+impl Rule for SgdRule {
+    const STATE: &[&str] = &["momentum_buffer"];
+
+    fn __state_names(&self) -> &'static [&'static str] {
+        if self.momentum == 0.0 { &[] } else { Self::STATE }
     }
 
-    fn state_names(&self) -> &'static [&'static str] {
-        if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }
+    fn __state_shape<'a>(&self, _: usize, parameter: Layout<'a>) -> Cow<'a, [usize]> {
+        parameter.shape.into()
     }
 
-    fn coefficients(&self, Settings { learning_rate, weight_decay, step }: Settings) -> Vec<f64> {
+    fn __coefficients(&self, Settings { learning_rate, weight_decay, step }: Settings) -> Vec<f64> {
         vec![-learning_rate, weight_decay, self.momentum, if step == 1 { 1.0 } else { 1.0 - self.dampening }]
     }
 
-    fn update(&self, _: &str, operands: [&Tensor; 3], state: &mut [Tensor], decays: bool) -> Tensor {
-        let [parameter, gradient, coefficients] = operands;
+    fn update(&self, step: &Step, state: &mut [Tensor]) -> Tensor {
+        let &Step { parameter, gradient, coefficients, decays, .. } = step;
         // `a + b * coefficients[index]`
         let add_scaled = |a: &Tensor, b: &Tensor, index: usize| {
             composite!("add_scaled", (index), [a, b, coefficients], {

@@ -97,11 +97,10 @@ impl Tensor {
         backward: impl Fn(&Tensor, &Tensor) -> Vec<Option<Tensor>> + Send + Sync + 'static,
     ) -> Tensor {
         let [result] = taped!(inputs, Rule::Custom(Arc::new(backward)), {
-            [Tensor::from_node(if self.is_traced() {
-                self.call_with_rule(inputs, &backward)
-            } else {
-                self.node.clone()
-            })]
+            [Tensor::from_node(
+                if self.is_traced() { self.call_with_rule(inputs, &backward) } else { self.node.clone() },
+                &[self],
+            )]
         });
         result
     }

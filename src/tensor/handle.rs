@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 
+use super::lineage::Lineage;
 use crate::trace::{Kind, Node};
 use crate::types::{DType, Type};
 
@@ -20,6 +21,7 @@ pub struct Tensor {
     pub(super) node: Arc<Node>,
     /// The first is held inline, since there is rarely a second.
     pub(super) marks: Option<Mark>,
+    pub(crate) lineage: Lineage,
 }
 
 #[derive(Clone)]
@@ -101,6 +103,22 @@ impl Tensor {
         self.ty().dtype
     }
 
+    /// Gives a parameter a new value, with which it keeps its optimizer's state: PyTorch's `copy_`. A plain `=` does the same if
+    /// the value was computed from the parameter, as by `clamp`, and otherwise makes it a new parameter.
+    ///
+    /// # Panics
+    /// If the shapes differ.
+    #[track_caller]
+    pub fn assign(&mut self, value: Tensor) {
+        assert!(
+            self.shape() == value.shape(),
+            "assign: the shapes of {} and {} differ",
+            self.ty(),
+            value.ty()
+        );
+        *self = Tensor { lineage: std::mem::take(&mut self.lineage), ..value };
+    }
+
     pub(crate) fn ty(&self) -> &Type {
         &self.node.kind.ty
     }
@@ -114,8 +132,10 @@ impl Tensor {
         &self.node
     }
 
-    /// No tape watches the result.
-    pub(crate) fn from_node(node: Arc<Node>) -> Tensor {
-        Tensor { node, marks: None }
+    /// The node was computed from `operands`. No tape watches the result.
+    #[inline]
+    pub(crate) fn from_node(node: Arc<Node>, operands: &[&Tensor]) -> Tensor {
+        let lineage = Lineage::of_result(&node.kind, operands.iter().map(|it| (it.kind(), &it.lineage)));
+        Tensor { node, marks: None, lineage }
     }
 }

@@ -43,12 +43,12 @@ pub fn position() -> Position {
         context::with(|it| it.draws.as_ref().map(|it| (it.stream.clone(), it.counter.clone(), it.count)));
     match traced {
         Some((stream, counter, count)) => {
-            [Tensor::from_node(stream), Tensor::from_node(counter) + word(count)]
+            [Tensor::from_node(stream, &[]), Tensor::from_node(counter, &[]) + word(count)]
         }
         None => {
             let generator = context::generator(|it| it.clone());
             let stream = match &generator.exported_key {
-                Some(key) => Tensor::from_node(key.clone()),
+                Some(key) => Tensor::from_node(key.clone(), &[]),
                 None => word(generator.sample_stream(context::rank())),
             };
             [stream, word(generator.samples)]

@@ -20,6 +20,7 @@ mod handle;
 mod index;
 mod join;
 pub(crate) mod keys;
+pub(crate) mod lineage;
 mod matmul;
 #[cfg(feature = "ndarray")]
 mod ndarray;

@@ -87,7 +87,7 @@ pub fn initial_values(shape: impl Ints, value: impl Fn(u64) -> f32 + Send + Sync
             frame.initial_weights.push(node.clone());
         }
     });
-    Tensor::from_node(node)
+    Tensor::from_node(node, &[])
 }
 
 /// Random tensors, from this thread's generator. See [`seed`].

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Tensor;
+use super::lineage::Lineage;
 use super::tape::{self, Rule};
 use crate::distributed::Request;
 use crate::ir::{Exchange, Op};
@@ -37,7 +38,7 @@ impl Tensor {
     pub fn detach(&self) -> Tensor {
         // A function is differentiated only after it has been traced, so its body must say where gradients stop.
         let stop = || trace::record(&Op::StopGradient, [&self.node].into_iter());
-        Tensor::from_node(if self.is_traced() { stop() } else { self.node.clone() })
+        Tensor::from_node(if self.is_traced() { stop() } else { self.node.clone() }, &[self])
     }
 
     /// Whether this is a float in the body of a function, through which a gradient may be taken later.
@@ -47,8 +48,11 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn apply(op: Op, x: &[&Tensor]) -> Tensor {
-        let [result] =
-            taped!(x, Rule::OfResult, [Tensor::from_node(trace::record(&op, x.iter().map(|it| &it.node)))]);
+        let [result] = taped!(
+            x,
+            Rule::OfResult,
+            [Tensor::from_node(trace::record(&op, x.iter().map(|it| &it.node)), x)]
+        );
         result
     }
 
@@ -59,7 +63,7 @@ impl Tensor {
         let [y] = taped!(
             x,
             Rule::OfResult,
-            [Tensor::from_node(trace::record_kind(kind, x.iter().map(|it| &it.node)))]
+            [Tensor::from_node(trace::record_kind(kind, x.iter().map(|it| &it.node)), x)]
         );
         y
     }
@@ -70,14 +74,16 @@ impl Tensor {
         let kind = Arc::new(Kind::new(op, x.iter().map(|operand| operand.kind()))?);
         Ok(taped!(x, Rule::OfTuple(kind), {
             let results = trace::record_results(&kind, x.iter().map(|it| &it.node));
-            Vec::from_iter(results.into_iter().map(Tensor::from_node))
+            // Nothing says which operand a result comes from.
+            let result = |node| Tensor { node, marks: None, lineage: Lineage::MIXED };
+            Vec::from_iter(results.into_iter().map(result))
         }))
     }
 
     /// A run-time scalar in every element.
     #[track_caller]
     pub(super) fn splat(bits: u64, ty: Type) -> Tensor {
-        Tensor::from_node(trace::scalar(bits, ty))
+        Tensor::from_node(trace::scalar(bits, ty), &[])
     }
 
     /// This rank's part in a collective among `request.ranks`.
@@ -89,7 +95,7 @@ impl Tensor {
                 let [y] = taped!(
                     x,
                     Rule::OfResult,
-                    [Tensor::from_node(trace::collective(exchange, &x[0].node, request))]
+                    [Tensor::from_node(trace::collective(exchange, &x[0].node, request), x)]
                 );
                 y
             }

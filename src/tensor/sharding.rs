@@ -37,6 +37,6 @@ impl Tensor {
     /// This tensor, which is not pending, by way of the host. No tape watches the result.
     #[track_caller]
     pub(crate) fn moved(&self, sharding: Option<Arc<Sharding>>) -> Tensor {
-        Tensor::from_node(trace::placed(&self.node, sharding))
+        Tensor::from_node(trace::placed(&self.node, sharding), &[self])
     }
 }

@@ -17,6 +17,7 @@ use indexmap::IndexMap;
 
 pub use super::handle::{Contents, Rule};
 use super::handle::{Log, Mark, TapeId, Tensor};
+use super::lineage::Lineage;
 use crate::trace::{self, context};
 use crate::types::Type;
 
@@ -80,7 +81,7 @@ impl Tape {
         let input = input.imported();
         // Marks of finished gradients are dropped, or a parameter that is never updated would collect them.
         let keep = |next: Option<Mark>, mark: &Mark| Some(Mark { next: next.map(Arc::new), ..*mark });
-        let mut watched = Tensor { node: input.node.clone(), marks: input.open_marks().fold(None, keep) };
+        let mut watched = Tensor { marks: input.open_marks().fold(None, keep), ..input };
         watched.mark(self.0, &mut self.0.contents().expect("a tape is open until it is closed"));
         watched
     }
@@ -174,7 +175,7 @@ impl Tensor {
 
     /// Having no value, it keeps whatever depends on it from being evaluated, and so from being taken for a constant.
     pub(crate) fn placeholder(ty: &Type, what: &str) -> Tensor {
-        Tensor::from_node(trace::placeholder(ty.clone(), what))
+        Tensor { node: trace::placeholder(ty.clone(), what), marks: None, lineage: Lineage::MIXED }
     }
 
     fn marks(&self) -> impl Iterator<Item = &Mark> {

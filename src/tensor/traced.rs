@@ -62,8 +62,9 @@ impl Traced {
         let imports = imports.and_then(|imports| imports.downcast::<Imports>().ok()).unwrap_or_default();
         let watched: FxHashMap<_, _> =
             imports.values().map(|[outer, inner]| (Arc::as_ptr(inner.node()), outer)).collect();
-        let tensor =
-            |node| watched.get(&Arc::as_ptr(&node)).map_or(Tensor::from_node(node), |&outer| outer.clone());
+        let tensor = |node| {
+            watched.get(&Arc::as_ptr(&node)).map_or(Tensor::from_node(node, &[]), |&outer| outer.clone())
+        };
         let requests = collectives.iter().filter_map(|node| node.kind.request.clone()).collect();
         Traced { graph, captured: nodes.into_iter().map(tensor).collect(), scalars, requests }
     }

@@ -39,8 +39,44 @@ fn master_weights_follow_f32_where_bf16_would_stand_still() {
         let expected = values(&after(DType::F32, false).cast(DType::BF16));
         assert!(expected[0] < 0.97 && expected[1] > 1.03);
         assert_eq!(values(&after(DType::BF16, true)), expected);
-        let state = (model(DType::BF16), AdamW::new(1e-3).master_weights(true));
+        let state = (model(DType::BF16), AdamW::new(1e-3));
         assert_eq!(values(&trained(state, 40, markstep::jit_mut(step)).0.1), expected);
+    });
+}
+
+/// Takes AdamW's steps of 1e-3 down a slope, and passes the weight through `replace` before each.
+fn descend(weight: &mut Tensor, optimizer: &mut AdamW, steps: usize, replace: impl Fn(&Tensor) -> Tensor) {
+    for _ in 0..steps {
+        *weight = replace(weight);
+        let (_, gradients) = value_and_grad(weight, |weight| weight.sum(..));
+        optimizer.step(weight, gradients);
+        mark_step().unwrap();
+    }
+}
+
+#[test]
+fn half_precision_gets_master_weights_unasked_even_if_it_is_clamped() {
+    on_both(|| {
+        for dtype in [DType::BF16, DType::F16] {
+            let mut weight = Tensor::new(1f32).cast(dtype);
+            descend(&mut weight, &mut AdamW::new(1e-3), 100, |weight| weight.clamp(-2, 2));
+            assert_close(&weight, &values(&Tensor::new(0.89905f32).cast(dtype)), 0.0);
+        }
+    });
+}
+
+#[test]
+fn a_weight_that_is_replaced_loses_the_remainder_of_the_old_one() {
+    let replacements: [fn(&Tensor) -> Tensor; 2] =
+        [|weight| weight.clamp_max(0), |_| Tensor::new(0f32).cast(DType::BF16)];
+    on_both(|| {
+        for replace in replacements {
+            let mut weight = Tensor::new(100f32).cast(DType::BF16);
+            let mut optimizer = AdamW::new(1e-3).weight_decay(0.0).master_weights(true);
+            descend(&mut weight, &mut optimizer, 10, Tensor::clone);
+            descend(&mut weight, &mut optimizer, 1, replace);
+            assert_close(&weight, &[-1e-3], 1e-5);
+        }
     });
 }
 

@@ -1,8 +1,9 @@
 //! Twenty steps of each optimizer against PyTorch's.
 
+mod members;
 mod stored_runs;
 
-use markstep::optim::{Group, Optimizer, Rule};
+use markstep::optim::{Group, Muon, Optimizer, Rule};
 use markstep::prelude::*;
 
 use crate::helpers::*;
@@ -48,6 +49,31 @@ fn groups_schedules_and_clipping_match() {
         AdamW::new(Schedule::cosine(0.05, 0.0, 15).with_warmup(5)).weight_decay(0.2).group(biases),
         Some(0.1),
     );
+}
+
+#[test]
+fn a_group_that_matches_no_parameter_panics() {
+    fn step(optimizer: &mut Optimizer<impl Rule>, layer: &mut Linear) {
+        let (_, gradients) = value_and_grad(layer, |layer| layer.weight.sum(..));
+        optimizer.step(layer, gradients);
+    }
+    on_interpreter(|| {
+        let mut layer = Linear::new(2, 2);
+        let biases = || Group::new(|name| name == "bias");
+        for second in [Group::new(|name| name == "bais"), biases()] {
+            let mut optimizer = Sgd::new(0.1).group(biases()).group(second);
+            let message = panic_message(|| step(&mut optimizer, &mut layer));
+            assert!(message.contains("group 2 of 2") && message.contains("\"weight\""), "{message}");
+            assert_eq!(optimizer.steps(), 0);
+        }
+        let mut muon = Muon::new(0.1).adamw_for(|name| name == "head");
+        assert!(panic_message(|| step(&mut muon, &mut layer)).contains("adamw_for"));
+
+        // Its parameters need no gradient, and may leave later.
+        let mut optimizer = Sgd::new(0.1).group(biases());
+        step(&mut optimizer, &mut layer);
+        step(&mut optimizer, &mut layer.without_bias());
+    });
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use markstep::checkpoint;
 use markstep::jit_mut;
-use markstep::optim::{Average, CustomRule, Lbfgs, Muon, Optimizer, Rule, Step};
+use markstep::optim::{Average, Lbfgs, Muon, Optimizer, Rule, Step};
 use markstep::prelude::*;
 
 use crate::helpers::*;
@@ -36,7 +36,7 @@ struct Adagrad {
     rate_decay: f64,
 }
 
-impl CustomRule for Adagrad {
+impl Rule for Adagrad {
     const STATE: &[&str] = &["largest", "sum"];
 
     fn state_shape(&self, part: usize, parameter: &[usize]) -> Vec<usize> {

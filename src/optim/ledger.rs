@@ -1,0 +1,260 @@
+//! What is kept for each parameter of a model, and how it is found again after the model has changed.
+
+use std::cmp::Reverse;
+use std::sync::Weak;
+
+use compact_str::CompactString;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::module::{Module, Path, Structure};
+use crate::tensor::Tensor;
+use crate::tensor::lineage::{Identity, Lineage};
+
+#[derive(Clone, Debug, Default)]
+pub struct Ledger<T> {
+    entries: Vec<Entry<T>>,
+    /// From the address of each owner to its entry.
+    by_owner: FxHashMap<usize, usize>,
+    /// Counts the calls of `start_round`.
+    round: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry<T> {
+    /// The parameter's name when it was last met.
+    pub name: CompactString,
+    pub value: T,
+    /// An entry without one waits for any tensor of its name.
+    owner: Option<Weak<Identity>>,
+    /// The owner's count of updates, and the ledger's round, when it was last met.
+    updates: u32,
+    round: u64,
+}
+
+/// The entry that a tensor has been found to have.
+#[derive(Clone, Copy)]
+pub struct Match {
+    pub entry: usize,
+    pub relation: Relation,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Relation {
+    Owner,
+    /// It has taken the owner's place.
+    Successor,
+    /// A clone of the owner, which comes earlier in the model.
+    Twin,
+    /// A clone that the owner has since left behind.
+    Snapshot,
+}
+
+/// A tensor whose identity leads to no entry.
+struct Stranger {
+    position: usize,
+    name: CompactString,
+    tensor: Tensor,
+}
+
+/// Between [`Ledger::start_round`] and [`Ledger::end_round`].
+pub struct Round {
+    /// For each tensor of the model, an entry that no other has.
+    pub entries: Vec<Option<usize>>,
+    /// The last round in which any of them was met.
+    previous: u64,
+}
+
+impl<T> Entry<T> {
+    /// Whether no tensor of its parameter is left.
+    pub fn is_orphan(&self) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.strong_count() == 0)
+    }
+
+    pub fn is_owned_by(&self, tensor: &Tensor) -> bool {
+        self.owner.as_ref().map(Weak::as_ptr) == tensor.lineage.identity()
+    }
+}
+
+impl<T: Clone + Default> Ledger<T> {
+    pub fn entries(&self) -> &[Entry<T>] {
+        &self.entries
+    }
+
+    pub fn entries_mut(&mut self) -> &mut [Entry<T>] {
+        &mut self.entries
+    }
+
+    pub fn push(&mut self, name: &str, lineage: &Lineage, value: T) -> usize {
+        let index = self.entries.len();
+        if let Some(identity) = lineage.identity() {
+            self.by_owner.entry(identity.addr()).or_insert(index);
+        }
+        let owner = lineage.weak_identity();
+        self.entries.push(Entry { name: name.into(), value, owner, updates: lineage.updates, round: 0 });
+        index
+    }
+
+    /// Lets any tensor of its name have each entry.
+    pub fn forget_owners(&mut self) {
+        self.by_owner.clear();
+        for entry in &mut self.entries {
+            entry.owner = None;
+        }
+    }
+
+    /// The entry of each tensor of the model that `takes_part`: by its identity, or else by its name if the entry `fits`.
+    pub fn locate(
+        &self,
+        model: &(impl Module + ?Sized),
+        takes_part: impl Fn(&Path, &Tensor) -> bool,
+        fits: impl Fn(&T, &Tensor) -> bool,
+    ) -> Vec<Option<Match>> {
+        let has_waiting_entries = self.by_owner.len() < self.entries.len();
+        let mut matches = Vec::with_capacity(self.entries.len());
+        let mut is_taken = vec![false; self.entries.len()];
+        let mut strangers = Vec::new();
+        model.visit(&mut Path::default(), &mut |path, tensor| {
+            let position = matches.len();
+            if !takes_part(path, tensor) {
+                return matches.push(None);
+            }
+            let found = self.take_by_identity(&tensor.lineage, &mut is_taken);
+            if found.is_none() && (has_waiting_entries || tensor.lineage.goes_by_name()) {
+                strangers.push(Stranger { position, name: path.name().into(), tensor: tensor.clone() });
+            }
+            matches.push(found);
+        });
+        if !strangers.is_empty() {
+            self.take_by_name(&strangers, &is_taken, fits, &mut matches);
+        }
+        matches
+    }
+
+    fn take_by_identity(&self, lineage: &Lineage, is_taken: &mut [bool]) -> Option<Match> {
+        let Some(&entry) = self.by_owner.get(&lineage.identity()?.addr()) else {
+            let &entry = self.by_owner.get(&lineage.original()?.addr())?;
+            return Some(Match { entry, relation: Relation::Snapshot });
+        };
+        let relation = if lineage.updates < self.entries[entry].updates {
+            Relation::Snapshot
+        } else if is_taken[entry] {
+            Relation::Twin
+        } else {
+            is_taken[entry] = true;
+            Relation::Owner
+        };
+        Some(Match { entry, relation })
+    }
+
+    /// The entries may have been named within a part of this model, so a name also matches without its first fields.
+    fn take_by_name(
+        &self,
+        strangers: &[Stranger],
+        is_taken: &[bool],
+        fits: impl Fn(&T, &Tensor) -> bool,
+        matches: &mut [Option<Match>],
+    ) {
+        let mut free: FxHashMap<&str, Vec<usize>> = FxHashMap::default();
+        for (index, entry) in self.entries.iter().enumerate().filter(|(index, _)| !is_taken[*index]) {
+            free.entry(&entry.name).or_default().push(index);
+        }
+        // Of models that take turns, the one that has waited longest is next.
+        for namesakes in free.values_mut() {
+            namesakes.sort_by_key(|&index| (!self.entries[index].is_orphan(), self.entries[index].round));
+        }
+        let greatest_depth = strangers.iter().map(|stranger| depth(&stranger.name)).max().unwrap_or(0);
+        let mut skips = Vec::from_iter(0..=greatest_depth);
+        skips.sort_by_cached_key(|&skip| {
+            let names = strangers.iter().filter_map(|stranger| without_first(&stranger.name, skip));
+            Reverse(FxHashSet::from_iter(names.filter(|name| free.contains_key(name))).len())
+        });
+        for skip in skips {
+            for Stranger { position, name, tensor } in strangers {
+                let may_take = |&index: &usize| {
+                    let entry = &self.entries[index];
+                    (entry.owner.is_none() || tensor.lineage.goes_by_name()) && fits(&entry.value, tensor)
+                };
+                if matches[*position].is_none()
+                    && let Some(namesakes) = without_first(name, skip).and_then(|name| free.get_mut(name))
+                    && let Some(first) = namesakes.iter().position(may_take)
+                {
+                    let entry = namesakes.remove(first);
+                    matches[*position] = Some(Match { entry, relation: Relation::Successor });
+                }
+            }
+        }
+    }
+
+    /// Copies an entry for each clone among the matches. Each tensor should then [`claim`](Ledger::claim) its own.
+    pub fn start_round(&mut self, matches: &[Option<Match>]) -> Round {
+        self.round += 1;
+        let previous = matches.iter().flatten().map(|found| self.entries[found.entry].round).max();
+        let mut entries = Vec::with_capacity(matches.len());
+        for found in matches {
+            entries.push(match *found {
+                Some(Match { entry, relation: Relation::Twin | Relation::Snapshot }) => {
+                    let Entry { name, value, .. } = self.entries[entry].clone();
+                    Some(self.push(&name, &Lineage::default(), value))
+                }
+                _ => found.map(|found| found.entry),
+            });
+        }
+        Round { entries, previous: previous.unwrap_or(self.round) }
+    }
+
+    /// Makes a parameter the owner of this entry, or of a new one.
+    pub fn claim(&mut self, entry: Option<usize>, name: &str, lineage: &mut Lineage) -> &mut T {
+        let index = entry.unwrap_or_else(|| self.push(name, &Lineage::default(), T::default()));
+        let entry = &mut self.entries[index];
+        lineage.identify();
+        let owner = entry.owner.as_ref().map(Weak::as_ptr);
+        if owner != lineage.identity() {
+            if let Some(owner) = owner {
+                self.by_owner.remove(&owner.addr());
+            }
+            if lineage.identity().is_some_and(|identity| self.by_owner.contains_key(&identity.addr())) {
+                lineage.fork();
+            }
+            self.by_owner.extend(lineage.identity().map(|identity| (identity.addr(), index)));
+            entry.owner = lineage.weak_identity();
+        }
+        if entry.name != name {
+            entry.name = name.into();
+        }
+        entry.updates = lineage.updates;
+        entry.round = self.round;
+        &mut entry.value
+    }
+
+    /// Drops the entries of parameters that are gone. Those of a model whose turn is still to come may yet have successors.
+    pub fn end_round(&mut self, round: Round) {
+        let count = self.entries.len();
+        self.entries.retain(|entry| entry.round > round.previous || !entry.is_orphan());
+        if self.entries.len() < count {
+            let owners = self.entries.iter().enumerate();
+            self.by_owner =
+                owners.filter_map(|(index, it)| Some((it.owner.as_ref()?.as_ptr().addr(), index))).collect();
+        }
+    }
+}
+
+/// It holds no tensor of the module that it is a field of.
+impl<T> Module for Ledger<T> {
+    fn visit(&self, _: &mut Path, _: &mut dyn FnMut(&Path, &Tensor)) {}
+
+    fn visit_mut(&mut self, _: &mut Path, _: &mut dyn FnMut(&Path, &mut Tensor)) {}
+
+    fn set_training(&mut self, _: bool) {}
+
+    fn describe(&self, _: &mut Structure) {}
+}
+
+/// The number of fields and positions in a tensor's name.
+pub fn depth(name: &str) -> usize {
+    if name.is_empty() { 0 } else { name.split('.').count() }
+}
+
+/// A name less its first `count` fields, if it has that many.
+pub fn without_first(name: &str, count: usize) -> Option<&str> {
+    (count <= depth(name)).then(|| name.splitn(count + 1, '.').nth(count).unwrap_or(""))
+}
