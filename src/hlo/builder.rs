@@ -30,8 +30,8 @@ pub struct Builder {
     /// The computation of each function that has been lowered.
     pub callees: FxHashMap<Arc<Function>, i64>,
     pub precision: MatmulPrecision,
-    /// How many devices the program is split over. With none it is for one, whatever its shardings say.
-    pub partitions: Option<usize>,
+    /// What the next collective of the computation being built must wait for, if they take turns.
+    pub turn: Option<Value>,
     last_id: i64,
 }
 
@@ -66,10 +66,6 @@ impl Builder {
 
     pub fn shape_of(&self, value: Value) -> Shape {
         self.instructions[value.0].shape.clone()
-    }
-
-    pub fn annotate(&mut self, value: Value, sharding: proto::Sharding) {
-        self.instructions[value.0].sharding = Some(Box::new(sharding));
     }
 
     /// Repeats a scalar to fill `ty`.
@@ -110,6 +106,13 @@ impl Builder {
             let limit = start + (ty.shape[axis] - 1) * stride + 1;
             slice.slice_dimensions[axis] =
                 proto::SliceDimension { start: start as i64, limit: limit as i64, stride: stride as i64 };
+        })
+    }
+
+    /// `corner` has a start for each axis, and `ty` gives the slice's sizes.
+    pub fn dynamic_slice(&mut self, x: Value, corner: &[Value], ty: &Type) -> Value {
+        self.emit_with("dynamic-slice", ty, &[&[x], corner].concat(), |slice| {
+            slice.dynamic_slice_sizes = int64s(ty.shape.iter().copied());
         })
     }
 
@@ -156,8 +159,9 @@ impl Builder {
     }
 
     pub fn computation_of_shapes(&mut self, name: &str, parameters: &[Shape], body: impl Body) -> i64 {
-        let (caller, zeros) =
-            (std::mem::take(&mut self.instructions), std::mem::take(&mut self.hidden_zeros));
+        let caller = std::mem::take(&mut self.instructions);
+        let zeros = std::mem::take(&mut self.hidden_zeros);
+        let turn = self.turn.take();
         let parameter = |(number, shape): (i64, &Shape)| {
             self.emit_shaped("parameter", shape.clone(), &[], |it| it.parameter_number = number)
         };
@@ -165,6 +169,7 @@ impl Builder {
         let root = body(self, &values);
         let instructions = std::mem::replace(&mut self.instructions, caller);
         self.hidden_zeros = zeros;
+        self.turn = turn;
         let program_shape = ProgramShape {
             parameters: parameters.to_vec(),
             parameter_names: values.iter().map(|value| instructions[value.0].name.clone()).collect(),

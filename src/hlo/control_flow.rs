@@ -1,43 +1,53 @@
 //! The ops that give tuples. A loop's state holds its shared operands too, since a computation can capture nothing.
 
 use super::builder::{Builder, Value};
-use super::proto::{Shape, int64s};
-use crate::ir::{Graph, Op, Scan};
+use super::proto::Shape;
+use crate::ir::{Op, Scan};
 use crate::types::{DType, Number, Type};
 
-/// Appends a graph's instructions, given its parameters, and gives its outputs.
-type Lower = fn(&mut Builder, &Graph, &[Value]) -> Vec<Value>;
+/// Appends the instructions of the op's function with this number, given its parameters, and gives its outputs.
+type Lower<'a> = &'a dyn Fn(&mut Builder, usize, &[Value]) -> Vec<Value>;
 
-/// Any but a scan.
-pub fn lower(b: &mut Builder, op: &Op, x: &[Value], lower: Lower) -> Value {
-    let bodies: Vec<&Graph> = op.functions().iter().map(|function| &function.body).collect();
-    let shape = Shape::tuple(bodies[0].output_types().iter().map(Shape::array).collect());
+pub fn result_types(op: &Op) -> Vec<Type> {
+    (0..).map_while(|number| op.result_type(number)).collect()
+}
+
+/// `types` are those of `x`, and `results` those of the tuple's arrays. A scan reads each stack from its first row on.
+pub fn lower(
+    b: &mut Builder,
+    op: &Op,
+    (x, first_rows): (&[Value], &[usize]),
+    types: &[&Type],
+    results: &[Type],
+    lower: Lower,
+) -> Value {
+    let shape = Shape::tuple(results.iter().map(Shape::array).collect());
+    let as_tuple = |b: &mut Builder, number: usize, own: &[Value]| {
+        let results = lower(b, number, own);
+        b.tuple(&results)
+    };
     match op {
+        &Op::Scan(_, attributes) => {
+            scan(b, attributes, (x, first_rows), types, &results[attributes.carries..], lower)
+        }
         Op::While(_) => {
-            let carries = bodies[1].outputs.len();
-            let body =
-                |b: &mut Builder, state: &[Value]| [&lower(b, bodies[1], state), &state[carries..]].concat();
-            let end = repeat(b, x, |b, state| lower(b, bodies[0], state)[0], body);
+            let carries = results.len();
+            let body = |b: &mut Builder, state: &[Value]| [&lower(b, 1, state), &state[carries..]].concat();
+            let end = repeat(b, x, |b, state| lower(b, 0, state)[0], body);
             b.tuple(&end[..carries])
         }
         Op::Cond(_) => {
             let arguments = b.tuple(&x[1..]);
-            let branch = |body: &&Graph| {
-                on_tuple(b, "branch", arguments, |b, own| {
-                    let results = lower(b, body, own);
-                    b.tuple(&results)
-                })
-            };
-            let branches = bodies.iter().map(branch).collect();
+            let branches =
+                [0, 1].map(|number| on_tuple(b, "branch", arguments, |b, own| as_tuple(b, number, own)));
             b.emit_shaped("conditional", shape, &[x[0], arguments, arguments], |it| {
-                it.called_computation_ids = branches
+                it.called_computation_ids = branches.into()
             })
         }
         _ => {
-            let callee = b.computation(&op.functions()[0].name, &bodies[0].parameter_types(), |b, own| {
-                let results = lower(b, bodies[0], own);
-                b.tuple(&results)
-            });
+            let parameters = Vec::from_iter(types.iter().map(|ty| Shape::array(ty)));
+            let callee =
+                b.computation_of_shapes(&op.functions()[0].name, &parameters, |b, own| as_tuple(b, 0, own));
             b.emit_shaped("call", shape, x, |call| call.called_computation_ids.push(callee))
         }
     }
@@ -75,19 +85,17 @@ pub fn repeat(
     b.elements(end)
 }
 
-/// The state is the operands, the stacked results and the count of iterations. Each stack is read from its first row on.
-pub fn scan(
+/// The state is the operands, the stacked results and the count of iterations.
+fn scan(
     b: &mut Builder,
-    body: &Graph,
     scan: Scan,
     (x, first_rows): (&[Value], &[usize]),
     types: &[&Type],
+    stacks: &[Type],
     lower: Lower,
 ) -> Value {
     let count = Type::scalar(DType::I64);
     let number = |b: &mut Builder, number: usize| b.constant(Number::Int(number as i128), &count);
-    let stacks: Vec<Type> =
-        body.output_types()[scan.carries..].iter().map(|row| row.stacked(scan.length)).collect();
     let mut state = x.to_vec();
     state.extend(stacks.iter().chain([&count]).map(|ty| b.constant_bits(0, ty)));
     let last = state.len() - 1;
@@ -99,7 +107,7 @@ pub fn scan(
     let next = |b: &mut Builder, state: &[Value]| {
         let [zero, one, end] = [0, 1, scan.length - 1].map(|it| number(b, it));
         let index = if scan.reverse { b.emit("subtract", &count, &[end, state[last]]) } else { state[last] };
-        let corner = |stack: &Type, index| {
+        let corner = |stack: &Type, index| -> Vec<Value> {
             (0..stack.rank()).map(|axis| if axis == 0 { index } else { zero }).collect()
         };
         let argument = |(side, &ty): (usize, &&Type)| match ty {
@@ -108,17 +116,14 @@ pub fn scan(
             _ => {
                 let first = number(b, first_rows[side]);
                 let row = if first_rows[side] == 0 { index } else { b.emit("add", &count, &[index, first]) };
-                let (window, operands) = (ty.with_size(0, 1), [vec![state[side]], corner(ty, row)].concat());
-                let sizes = int64s(window.shape.iter().copied());
-                let row =
-                    b.emit_with("dynamic-slice", &window, &operands, |it| it.dynamic_slice_sizes = sizes);
+                let row = b.dynamic_slice(state[side], &corner(ty, row), &ty.with_size(0, 1));
                 b.emit("reshape", &ty.row(), &[row])
             }
         };
         let arguments: Vec<Value> = types.iter().enumerate().map(argument).collect();
-        let (results, mut next) = (lower(b, body, &arguments), state.to_vec());
+        let (results, mut next) = (lower(b, 0, &arguments), state.to_vec());
         next[..scan.carries].copy_from_slice(&results[..scan.carries]);
-        for ((stack, ty), &row) in next[x.len()..].iter_mut().zip(&stacks).zip(&results[scan.carries..]) {
+        for ((stack, ty), &row) in next[x.len()..].iter_mut().zip(stacks).zip(&results[scan.carries..]) {
             if ty.elements() > 0 {
                 let row = b.emit("reshape", &ty.with_size(0, 1), &[row]);
                 *stack = b.emit("dynamic-update-slice", ty, &[vec![*stack, row], corner(ty, index)].concat());

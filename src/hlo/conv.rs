@@ -1,26 +1,17 @@
 //! Convolution, in forms that avoid faults of XLA. Each form is right on any platform.
 
-use std::ops::Range;
-
 use super::builder::{Builder, Value};
 use super::proto::{self, int64s};
-use super::sharding;
 use crate::ir::{Conv, Window};
+use crate::target::MatmulPrecision;
 use crate::types::{DType, Number, Type};
 
 pub fn lower(b: &mut Builder, conv: &Conv, x: &[Value], types: &[&Type], ty: &Type) -> Value {
-    // The partitioner can count terms twice if a spatial axis is split, and can split features but leave the groups as they were.
-    let last = ty.rank() - 1;
-    let unsplit = |b: &mut Builder, x, spatial: Range<usize>| {
-        sharding::unsplit(b, x, spatial.chain((conv.groups > 1).then_some(last)).collect())
-    };
-    let x = &[unsplit(b, x[0], 1..last), unsplit(b, x[1], 0..last - 1)];
-    let result = if conv.groups > 1 && ty.dtype == DType::F64 {
+    if conv.groups > 1 && ty.dtype == DType::F64 {
         by_group(b, conv, x, types, ty)
     } else {
         emit(b, conv, x, [types[0], types[1]], ty)
-    };
-    unsplit(b, result, 1..last)
+    }
 }
 
 /// For `f64`, XLA pads the groups' kernels with zeros into one, which spreads a NaN from one group to all.
@@ -47,7 +38,7 @@ fn crop(b: &mut Builder, mut image: Value, mut ty: Type, conv: &Conv) -> (Value,
         let padded = (ty.shape[axis] - 1) * window.input_dilation + 1 + low + high;
         let zero = b.constant(Number::Int(0), &Type::scalar(ty.dtype));
         let amounts = [low, high, window.input_dilation - 1];
-        image = sharding::pad(b, [image, zero], axis, amounts, &ty.with_size(axis, padded));
+        image = b.pad([image, zero], axis, amounts, &ty.with_size(axis, padded));
         ty = ty.with_size(axis, padded - start - end);
         image = b.slice(image, axis, start, 1, &ty);
         *window = Window { low: 0, high: 0, input_dilation: 1, ..*window };
@@ -80,7 +71,10 @@ fn emit(b: &mut Builder, conv: &Conv, x: &[Value], [image, kernel]: [&Type; 2], 
         window_dilation: window.kernel_dilation as i64,
         base_dilation: window.input_dilation as i64,
     });
-    let (last, precision) = (spatial as i64 + 1, proto::Precision::of(b.precision));
+    let last = spatial as i64 + 1;
+    // XLA widens the operands to the result's type, and TF32 holds every bit of a half-precision one.
+    let is_widened = kernel.dtype != ty.dtype;
+    let precision = proto::Precision::of(if is_widened { MatmulPrecision::Tf32 } else { b.precision });
     b.emit_with("convolution", ty, x, |convolution| {
         convolution.window = Some(proto::Window { dimensions: dimensions.collect() });
         convolution.feature_group_count = conv.groups as i64;

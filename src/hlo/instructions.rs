@@ -2,9 +2,8 @@
 
 use super::builder::{Builder, Value};
 use super::proto::{self, Shape, int64s};
-use super::{collective, control_flow, conv, guard, opcode, random, routine, sharding, sum};
+use super::{collective, control_flow, conv, guard, opcode, random, routine, sum};
 use crate::ir::{Binary, Graph, Indexing, Node, Op, PerNode, Reduction};
-use crate::target::Routine;
 use crate::types::{DType, Number, Type};
 
 const ZERO: Number = Number::Int(0);
@@ -16,31 +15,34 @@ pub fn graph(b: &mut Builder, graph: &Graph, parameters: &[Value]) -> Vec<Value>
         let mut operands: Vec<Value> = node.operands.iter().map(|&operand| values[operand]).collect();
         guard::operands(b, graph, node, &mut operands);
         let types = graph.types_of(&node.operands);
-        let value = match &node.op {
-            Op::Scan(function, scan) => {
-                // XLA would copy a slice of a stack before the loop.
-                let mut first_rows = vec![0; operands.len()];
-                for side in (0..operands.len()).filter(|&side| scan.is_stacked(side)) {
-                    let stack = &graph[node.operands[side]];
-                    if let Op::Slice { axis: 0, start, stride: 1, .. } = stack.op {
-                        (operands[side], first_rows[side]) = (values[stack.operands[0]], start);
-                    }
+        let mut first_rows = vec![0; operands.len()];
+        if let Op::Scan(_, scan) = &node.op {
+            // XLA would copy a slice of a stack before the loop.
+            for side in (0..operands.len()).filter(|&side| scan.is_stacked(side)) {
+                let stack = &graph[node.operands[side]];
+                if let Op::Slice { axis: 0, start, stride: 1, .. } = stack.op {
+                    operands[side] = values[stack.operands[0]];
+                    first_rows[side] = start;
                 }
-                control_flow::scan(b, &function.body, *scan, (&operands, &first_rows), &types, self::graph)
             }
-            _ => self::node(b, node, &operands, &types, parameters),
+        }
+        let value = if node.op.is_tuple() {
+            let body = |b: &mut Builder, number: usize, own: &[Value]| {
+                self::graph(b, &node.op.functions()[number].body, own)
+            };
+            let results = control_flow::result_types(&node.op);
+            control_flow::lower(b, &node.op, (&operands, &first_rows), &types, &results, &body)
+        } else {
+            self::node(b, node, &operands, &types, parameters)
         };
         values.push(guard::result(b, node, value));
     }
     graph.outputs.iter().map(|&output| values[output]).collect()
 }
 
-/// `x` and `types` are the node's operands; `parameters` are the whole graph's.
-fn node(b: &mut Builder, node: &Node, x: &[Value], types: &[&Type], parameters: &[Value]) -> Value {
+/// Any but a tuple. `x` and `types` are the node's operands; `parameters` are the whole graph's.
+pub fn node(b: &mut Builder, node: &Node, x: &[Value], types: &[&Type], parameters: &[Value]) -> Value {
     let ty = &node.ty;
-    if node.op.is_tuple() {
-        return control_flow::lower(b, &node.op, x, graph);
-    }
     // XLA's shape rules reject several ops on empty arrays, and none of them has anything to compute.
     if ty.elements() == 0 {
         return b.constant(ZERO, ty);
@@ -79,9 +81,7 @@ fn node(b: &mut Builder, node: &Node, x: &[Value], types: &[&Type], parameters: 
         Op::Transpose(order) => b.emit_along("transpose", ty, x, *order),
         Op::Reverse(axes) => b.emit_along("reverse", ty, x, *axes),
         &Op::Slice { axis, start, stride, .. } => b.slice(x[0], axis, start, stride, ty),
-        &Op::Pad { axis, low, high, interior } => {
-            sharding::pad(b, [x[0], x[1]], axis, [low, high, interior], ty)
-        }
+        &Op::Pad { axis, low, high, interior } => b.pad([x[0], x[1]], axis, [low, high, interior], ty),
         Op::Concat(axis) => {
             let parts = x.iter().zip(types).filter(|(_, part)| part.elements() > 0).map(|(&x, _)| x);
             match parts.collect::<Vec<Value>>()[..] {
@@ -90,12 +90,12 @@ fn node(b: &mut Builder, node: &Node, x: &[Value], types: &[&Type], parameters: 
             }
         }
         Op::DynamicSlice { axis, .. } => {
-            let operands = with_corner(b, x, types, *axis, ty);
-            b.emit_with("dynamic-slice", ty, &operands, |slice| slice.dynamic_slice_sizes = sizes(ty))
+            let corner = corner(b, x[1], types[1], *axis, ty.rank());
+            b.dynamic_slice(x[0], &corner, ty)
         }
         Op::DynamicUpdate(axis) => {
-            let operands = with_corner(b, x, types, *axis, types[1]);
-            b.emit("dynamic-update-slice", ty, &operands)
+            let corner = corner(b, x[2], types[2], *axis, ty.rank());
+            b.emit("dynamic-update-slice", ty, &[&x[..2], &corner].concat())
         }
         &Op::Gather(indexing) => b.emit_with("gather", ty, x, |gather| {
             gather.gather_dimension_numbers = Some(index_dimensions(indexing, types[1], ty));
@@ -110,12 +110,10 @@ fn node(b: &mut Builder, node: &Node, x: &[Value], types: &[&Type], parameters: 
             self::node(b, node, &[x[0], index, update], &[types[0], &lists[0], &lists[1]], parameters)
         }
         &Op::ScatterAdd(indexing) => {
-            let x = &sharding::evenly_scattered(b, x, types[1], indexing);
             let counts = [types[1].shape[indexing.batch..].iter().product(), ty.shape[indexing.axis]];
             sum::scatter_add(b, x, [ty, types[2]], counts, index_dimensions(indexing, types[1], types[2]))
         }
         &Op::ScatterMax(indexing) => {
-            let x = &sharding::evenly_scattered(b, x, types[1], indexing);
             sum::scatter(b, Reduction::Max, x, ty, index_dimensions(indexing, types[1], types[2]))
         }
         &Op::Reduce(kind, axes) => sum::widened(b, (x[0], types[0]), ty, |b, x, ty| {
@@ -133,13 +131,10 @@ fn node(b: &mut Builder, node: &Node, x: &[Value], types: &[&Type], parameters: 
         Op::Dot(dot) => sum::dot(b, dot, x, types, ty),
         Op::Conv(convolution) => conv::lower(b, convolution, x, types, ty),
         Op::Collective(collective) => collective::lower(b, collective, x[0], types[0], ty),
-        Op::Shard(spread) if b.partitions.is_some() => sharding::constrained(b, x[0], spread),
         Op::StopGradient | Op::Check(_) | Op::Shard(_) => x[0],
         Op::Call(function) => {
-            if let Some(result) =
-                Routine::named(&function.name).and_then(|it| routine::lower(b, it, x, types[0], ty))
-            {
-                return result;
+            if let Some(routine) = routine::of(function) {
+                return routine::lower(b, routine, x, types[0], ty);
             }
             let callee = b.callees.get(function).copied().unwrap_or_else(|| {
                 let body = &function.body;
@@ -174,19 +169,10 @@ fn unpack(b: &mut Builder, pack: Value, first: usize, ty: &Type) -> Value {
     if ty.dtype.is_float() { b.emit("bitcast-convert", ty, &[bits]) } else { bits }
 }
 
-/// Replaces the last operand, a start on `axis`, by the start on every axis that HLO asks for.
-fn with_corner(b: &mut Builder, x: &[Value], types: &[&Type], axis: usize, part: &Type) -> Vec<Value> {
-    let last = x.len() - 1;
-    let (zero, mut start) = (b.constant(ZERO, types[last]), x[last]);
-    // HLO moves a part that would stick out back inside, but the partitioner does not.
-    if b.partitions.is_some() {
-        let room = (types[0].shape[axis] - part.shape[axis]) as i64;
-        let most = if types[last].dtype == DType::I32 { room.min(i32::MAX.into()) } else { room };
-        let most = b.constant(Number::Int(most.into()), types[last]);
-        start = b.emit("clamp", types[last], &[zero, start, most]);
-    }
-    let corner = (0..types[0].rank()).map(|i| if i == axis { start } else { zero });
-    x[..last].iter().copied().chain(corner).collect()
+/// The start on every axis, which HLO asks for, from the one on `axis`.
+fn corner(b: &mut Builder, start: Value, index: &Type, axis: usize, rank: usize) -> Vec<Value> {
+    let zero = b.constant(ZERO, index);
+    (0..rank).map(|it| if it == axis { start } else { zero }).collect()
 }
 
 fn index_dimensions(indexing: Indexing, indices: &Type, gathered: &Type) -> Box<proto::IndexDimensions> {

@@ -12,15 +12,15 @@ mod instructions;
 mod loops;
 mod module;
 mod opcode;
+mod partition;
 mod proto;
 mod random;
 mod routine;
-mod sharding;
 mod sum;
 
 pub use loops::lower_loop;
-pub use module::{Partitioning, bind, lower, lower_for};
+pub use module::{bind, lower, lower_for};
+pub use partition::{Partitioning, lower_partitioned};
 pub(crate) use proto::messages;
 pub use proto::primitive_type;
-pub use sharding::output_shardings;
 pub use sum::{MAX_RUN, scatter_total};

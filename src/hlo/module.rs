@@ -1,48 +1,24 @@
 //! Whole modules: their entry computation, and its parameters.
 
-use std::sync::Arc;
-
 use prost::Message;
 
 use super::builder::Builder;
-use super::{instructions, proto, sharding};
+use super::{instructions, proto};
 use crate::ir::Graph;
 use crate::target::MatmulPrecision;
-use crate::types::{Literal, Sharding};
-
-/// How the arrays of a program for several devices are spread.
-#[derive(Hash)]
-pub struct Partitioning {
-    pub devices: Arc<[usize]>,
-    /// The scalars are on every device.
-    pub inputs: Vec<Arc<Sharding>>,
-    /// XLA chooses for those that have none.
-    pub outputs: Vec<Option<Arc<Sharding>>>,
-}
+use crate::types::Literal;
 
 /// `donations` pairs the number of an input with that of an output which may take over its memory.
 pub fn lower(graph: &Graph, donations: &[(usize, usize)]) -> Vec<u8> {
-    lower_for(graph, donations, MatmulPrecision::F32, None)
+    lower_for(graph, donations, MatmulPrecision::F32)
 }
 
-pub fn lower_for(
-    graph: &Graph,
-    donations: &[(usize, usize)],
-    precision: MatmulPrecision,
-    partitioning: Option<&Partitioning>,
-) -> Vec<u8> {
+pub fn lower_for(graph: &Graph, donations: &[(usize, usize)], precision: MatmulPrecision) -> Vec<u8> {
     let mut builder = Builder::default();
-    (builder.precision, builder.partitions) = (precision, partitioning.map(|it| it.devices.len()));
+    builder.precision = precision;
     builder.computation("main", &graph.parameter_types(), |builder, parameters| {
         let outputs = instructions::graph(builder, graph, parameters);
-        let root = builder.tuple(&outputs);
-        if let Some(Partitioning { inputs, outputs, .. }) = partitioning {
-            for (number, &parameter) in parameters.iter().enumerate() {
-                builder.annotate(parameter, sharding::encode(inputs.get(number)));
-            }
-            builder.annotate(root, sharding::tuple(outputs));
-        }
-        root
+        builder.tuple(&outputs)
     });
     encode(builder, donations)
 }

@@ -27,18 +27,6 @@ messages! {
         6 entry_computation_id: i64 as (int64),
         8 input_output_alias: Option<Aliases> as (message, optional),
     }
-    /// All that is read of an `HloModuleProtoWithConfig`.
-    Optimized { 1 module: Partitioned as (message, required) }
-    Partitioned { 12 spmd_output_sharding: Option<Sharding> as (message, optional) }
-    Sharding {
-        1 kind: i32 as (int32),
-        3 tile_assignment_dimensions: Vec<i64> as (int64, repeated),
-        4 tile_assignment_devices: Vec<i64> as (int64, repeated),
-        5 tuple_shardings: Vec<Sharding> as (message, repeated),
-        6 replicate_on_last_tile_dim: bool as (bool),
-        9 iota_reshape_dims: Vec<i64> as (int64, repeated),
-        10 iota_transpose_perm: Vec<i32> as (int32, repeated),
-    }
     Computation {
         1 name: String as (string),
         2 instructions: Vec<Instruction> as (message, repeated),
@@ -68,9 +56,9 @@ messages! {
         35 id: i64 as (int64),
         36 operand_ids: Vec<i64> as (int64, repeated),
         38 called_computation_ids: Vec<i64> as (int64, repeated),
-        40 sharding: Option<Box<Sharding>> as (message, optional, boxed),
         43 backend_config: Vec<u8> as (bytes),
         48 scatter_dimension_numbers: Option<Box<IndexDimensions>> as (message, optional, boxed),
+        49 replica_groups: Vec<ReplicaGroup> as (message, repeated),
         50 feature_group_count: i64 as (int64),
         51 precision_config: Option<Precision> as (message, optional),
         56 constrain_layout: bool as (bool),
@@ -84,6 +72,7 @@ messages! {
         68 frontend_attributes: Option<Attributes> as (message, optional),
         77 custom_call_api_version: i32 as (int32),
     }
+    ReplicaGroup { 1 replica_ids: Vec<i64> as (int64, repeated) }
     Attributes { 1 map: BTreeMap<String, String> as (btree_map = "string, string") }
     Shape {
         2 element_type: i32 as (int32),

@@ -2,13 +2,19 @@
 
 use super::builder::{Builder, Value};
 use super::proto::{CholeskyOptions, Shape, TriangularSolveOptions};
+use crate::ir::Function;
 use crate::target::Routine;
 use crate::types::{DType, Type};
 
-/// `None` if XLA has no op for it. `first` is the first operand's type, and `ty` the result's.
-pub fn lower(b: &mut Builder, routine: Routine, x: &[Value], first: &Type, ty: &Type) -> Option<Value> {
+/// The routine that `function` is, if XLA has an op for it.
+pub fn of(function: &Function) -> Option<Routine> {
+    Routine::named(&function.name).filter(|it| !matches!(it, Routine::Lu | Routine::Jacobi))
+}
+
+/// `first` is the first operand's type, and `ty` the result's.
+pub fn lower(b: &mut Builder, routine: Routine, x: &[Value], first: &Type, ty: &Type) -> Value {
     const NO_TRANSPOSE: i32 = 1;
-    Some(match routine {
+    match routine {
         Routine::Cholesky => {
             b.emit_with("cholesky", ty, x, |it| it.cholesky_options = Some(CholeskyOptions { lower: true }))
         }
@@ -24,8 +30,8 @@ pub fn lower(b: &mut Builder, routine: Routine, x: &[Value], first: &Type, ty: &
             expanded(b, "Eigh", format!("1,0,{},{tolerance:e}", Routine::MAX_SWEEPS), x[0], first, ty)
         }
         Routine::Fft | Routine::Rfft => fourier(b, x, first, ty),
-        Routine::Lu | Routine::Jacobi => return None,
-    })
+        Routine::Lu | Routine::Jacobi => unreachable!("XLA has no op for it"),
+    }
 }
 
 /// A custom call that every backend expands to plain HLO. It gives a matrix like its operand, and a number for each column.

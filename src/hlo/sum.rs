@@ -14,7 +14,7 @@ pub const MAX_RUN: usize = 1 << 12;
 /// A dot is split only past this many terms, since each block writes a whole result.
 const MAX_UNSPLIT: usize = 1 << 15;
 
-fn convert(b: &mut Builder, x: Value, from: DType, to: &Type) -> Value {
+pub fn convert(b: &mut Builder, x: Value, from: DType, to: &Type) -> Value {
     if from == to.dtype { x } else { b.emit("convert", to, &[x]) }
 }
 
@@ -79,6 +79,7 @@ pub fn scatter(
     })
 }
 
+/// The result of half-precision operands may be `f32`.
 pub fn dot(b: &mut Builder, dot: &Dot, x: &[Value], types: &[&Type], ty: &Type) -> Value {
     let terms: usize = dot.contract[0].sizes(&types[0].shape).iter().product();
     if dot.contract[0].is_empty() {
@@ -87,7 +88,7 @@ pub fn dot(b: &mut Builder, dot: &Dot, x: &[Value], types: &[&Type], ty: &Type) 
     if terms > MAX_UNSPLIT && ty.dtype.widened() == DType::F32 {
         return in_blocks(b, dot, x, types, ty);
     }
-    emit_dot(b, dot, x, ty)
+    emit_dot(b, dot, x, types[0].dtype, ty)
 }
 
 /// A dot that sums nothing, as a multiplication that can fuse.
@@ -109,7 +110,7 @@ fn in_blocks(b: &mut Builder, dot: &Dot, x: &[Value], types: &[&Type], ty: &Type
     let count = |axes: Axes, side: usize| axes.sizes(&types[side].shape).iter().product::<usize>();
     let (batch, terms) = (count(dot.batch[0], 0), count(dot.contract[0], 0));
     let (blocks, free) = (terms.div_ceil(MAX_RUN), [0, 1].map(|side| dot.free(side, types[side].rank())));
-    let of_shape = |shape: &[usize]| Type::new(ty.dtype, shape);
+    let of_shape = |shape: &[usize]| Type::new(types[0].dtype, shape);
     let operands = [0, 1].map(|side| {
         let (order, width) =
             (dot.batch[side].then(dot.contract[side]).then(free[side]), count(free[side], side));
@@ -121,7 +122,7 @@ fn in_blocks(b: &mut Builder, dot: &Dot, x: &[Value], types: &[&Type], ty: &Type
     });
     let mut shape = Shape::from_slice(&[batch, blocks, count(free[0], 0), count(free[1], 1)]);
     let each = Dot { batch: [Axes::all(2); 2], contract: [[2].into(); 2] };
-    let partials = emit_dot(b, &each, &operands, &Type::new(DType::F32, &shape));
+    let partials = emit_dot(b, &each, &operands, types[0].dtype, &Type::new(DType::F32, &shape));
     shape.remove(1);
     let total = fold(b, "reduce", Reduction::Sum, partials, &Type::new(DType::F32, &shape), |reduce| {
         reduce.dimensions = vec![1];
@@ -130,12 +131,12 @@ fn in_blocks(b: &mut Builder, dot: &Dot, x: &[Value], types: &[&Type], ty: &Type
     convert(b, total, DType::F32, ty)
 }
 
-fn emit_dot(b: &mut Builder, dot: &Dot, x: &[Value], ty: &Type) -> Value {
+fn emit_dot(b: &mut Builder, dot: &Dot, x: &[Value], operands: DType, ty: &Type) -> Value {
     let [lhs_batch, rhs_batch] = dot.batch.map(|axes| int64s(axes.iter()));
     let [lhs_contracting, rhs_contracting] = dot.contract.map(|axes| int64s(axes.iter()));
     let dimensions = proto::DotDimensions { lhs_contracting, rhs_contracting, lhs_batch, rhs_batch };
     // At its lowest precision a GPU still multiplies `f32` as TF32.
-    let is_narrowed = b.precision.allows_bf16() && ty.dtype == DType::F32;
+    let is_narrowed = b.precision.allows_bf16() && operands == DType::F32;
     let (precision, mut x) = (proto::Precision::of(b.precision), x.to_vec());
     for x in x.iter_mut().filter(|_| is_narrowed) {
         let narrow = proto::Shape { element_type: proto::primitive_type(DType::BF16), ..b.shape_of(*x) };

@@ -1,4 +1,4 @@
-//! Compiles a sharded step. XLA partitions each segment for the shardings that its inputs have, and says how it has sharded the
+//! Compiles a sharded step. Each segment is partitioned for the shardings that its inputs have, which decides those of its
 //! outputs, so the segments compile in the order that they run.
 
 use std::sync::Arc;
@@ -13,6 +13,9 @@ use crate::ir::Op;
 use crate::passes::pipeline::Step;
 use crate::passes::segment::{Cut, Segment};
 use crate::types::{Error, Result, Sharding};
+
+// Nothing needs a program back from XLA.
+const _: fn(&dyn crate::backend::Executable) -> Result<Vec<u8>> = |executable| executable.optimized();
 
 impl Shared {
     /// The devices that the step is spread over, if any.

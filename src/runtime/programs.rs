@@ -6,7 +6,7 @@ use super::Shared;
 use super::cache::disk;
 use super::plan::Compiled;
 use crate::backend::{Executable, Program};
-use crate::hlo::{Partitioning, lower_for, output_shardings};
+use crate::hlo::{Partitioning, lower_for, lower_partitioned};
 use crate::ir::{Fingerprint, Graph};
 use crate::passes::pipeline::Pipeline;
 use crate::passes::rewrite::{Report, RewriteLevel};
@@ -52,33 +52,26 @@ impl Shared {
         let (graph, report) = self.run_passes(&target, level, |passes| passes.on_segment(&segment.graph));
         // On the CPU only a kernel gains by rounding.
         let precision = if target.kernels.is_empty() { target.precision } else { Default::default() };
-        let lower = || match &segment.loop_invariants {
-            Some(is_fixed) => Program::looped(graph, is_fixed),
-            None => Program {
-                replicas,
-                open_outputs: partitioning.map(|it| it.outputs.iter().map(Option::is_none).collect()),
-                is_deterministic: self.config.deterministic,
-                ..Program::of(
-                    lower_for(&graph, &segment.donations, precision, partitioning),
-                    graph,
-                    &segment.donations,
-                )
-            },
+        let lower = || {
+            if let Some(is_fixed) = &segment.loop_invariants {
+                return (Program::looped(graph, is_fixed), Vec::new());
+            }
+            let (hlo, shardings) = match partitioning {
+                Some(partitioning) => lower_partitioned(&graph, &segment.donations, precision, partitioning),
+                None => (lower_for(&graph, &segment.donations, precision), Vec::new()),
+            };
+            let is_deterministic = self.config.deterministic;
+            (Program { replicas, is_deterministic, ..Program::of(hlo, graph, &segment.donations) }, shardings)
         };
-        let program = timed!(self, lower_time, "lower", lower());
+        let (program, shardings) = timed!(self, lower_time, "lower", lower());
         self.dump(key, "segment.ir", || segment.graph.to_string().into())?;
         self.dump(key, "rewritten.ir", || program.graph.to_string().into())?;
         self.dump(key, "hlo.pb", || program.hlo.clone())?;
         let executable = timed!(self, compile_time, "compile", self.load_or_compile(&program))?;
         self.check_fits(executable.scratch_bytes(), || "the scratch memory of one segment".into())?;
         let mut compiled = Compiled::new(executable, &program.graph, &segment.donations);
-        if let Some(Partitioning { devices, .. }) = partitioning {
-            let chosen =
-                output_shardings(&compiled.executable.optimized()?, &program.graph.output_types(), devices)
-                    .ok_or_else(|| {
-                    Error::Compile("XLA has sharded an output in a way that markstep cannot store".into())
-                })?;
-            compiled.outputs.iter_mut().zip(chosen).for_each(|(output, it)| output.sharding = Some(it));
+        for (output, sharding) in compiled.outputs.iter_mut().zip(shardings) {
+            output.sharding = Some(sharding);
         }
         let mut metrics = self.metrics.lock();
         metrics.max_segment_inputs = metrics.max_segment_inputs.max(program.graph.parameter_count());
