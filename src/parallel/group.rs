@@ -187,15 +187,18 @@ impl Group {
         pair.exchange(Exchange::Broadcast { root: usize::from(from > to) }, &name, given, sent)
     }
 
-    /// Replaces each gradient by its mean over the members. An optimizer never does this by itself.
+    /// Replaces each gradient by its mean over the group. An optimizer never does this by itself.
+    ///
+    /// It goes from the model's first parameters to its last. For an ensemble that is the order in which the gradients are
+    /// computed, so each model's are exchanged and freed before the next one runs.
     #[track_caller]
     pub fn average_gradients(&self, gradients: &mut Gradients) {
         self.all_reduce(gradients, ReduceOp::Mean);
     }
 
     /// As [`average_gradients`](Group::average_gradients), but from the model's last parameters to its first. For a chain of
-    /// layers that is the order of the backward pass, which then goes on while each bucket is exchanged. Independent members
-    /// would instead all hold their gradients until the end.
+    /// layers that is the order of the backward pass, which then goes on while each bucket is exchanged. The ranks must agree on
+    /// the order from the parameters' names alone, and those do not tell a chain from an ensemble.
     #[track_caller]
     pub fn average_gradients_overlapped(&self, gradients: &mut Gradients) {
         let mut reversed = Gradients::from_iter(gradients.named_tensors().into_iter().rev());
