@@ -2,12 +2,15 @@
 
 mod gradient;
 
+use std::sync::Arc;
+
 pub use gradient::{backward_pass, call, traced};
 
 use crate::backend::{Argument, Backend, Interpreter, Pjrt, Program};
 pub use crate::hlo::lower;
 pub use crate::interpret::evaluate as interpret;
 pub use crate::ir::*;
+use crate::parallel::Mesh;
 pub use crate::passes::canonicalize::canonicalize;
 pub use crate::passes::pad::outline::{Quantity, form_of};
 pub use crate::passes::pad::{Scalar, pad_to};
@@ -48,15 +51,34 @@ pub fn step_of(graph: &Graph) -> Step {
 /// Runs `graph` as a step, through the runtime's whole pipeline. Every input is donated.
 #[track_caller]
 pub fn run(runtime: &Runtime, graph: &Graph, inputs: &[Literal], scalars: &[u64]) -> Result<Vec<Literal>> {
-    let plan = plan_for(runtime, graph.fingerprint(), Trigger::here("run"), || step_of(graph))?;
-    let upload = |input: &Literal| match &plan.mesh {
-        Some(mesh) => runtime.upload_shards(input, &Sharding::replicated(input.ty().rank(), mesh)),
-        None => runtime.upload(input, 0),
+    run_sharded(runtime, graph, inputs, &[], scalars)
+}
+
+/// As [`run`], with a sharding for each input or for none.
+#[track_caller]
+pub fn run_sharded(
+    runtime: &Runtime,
+    graph: &Graph,
+    inputs: &[Literal],
+    shardings: &[Arc<Sharding>],
+    scalars: &[u64],
+) -> Result<Vec<Literal>> {
+    let step = || Step { shardings: shardings.iter().cloned().map(Some).collect(), ..step_of(graph) };
+    let plan = plan_for(runtime, Fingerprint::of(&(graph, shardings)), Trigger::here("run"), step)?;
+    let upload = |(number, input): (usize, &Literal)| match (&plan.mesh, shardings.get(number)) {
+        (Some(_), Some(sharding)) => runtime.upload_shards(input, sharding),
+        (Some(mesh), None) => runtime.upload_shards(input, &Sharding::replicated(input.ty().rank(), mesh)),
+        (None, _) => runtime.upload(input, 0),
     };
-    let inputs = inputs.iter().map(upload).collect::<Result<_>>()?;
+    let inputs = inputs.iter().enumerate().map(upload).collect::<Result<_>>()?;
     let outputs =
         Execution::new(runtime.clone(), plan, 0, inputs, scalars.to_vec(), &mut |_, _| {})?.run_alone()?;
     outputs.iter().zip(&graph.outputs).map(|(buffer, &id)| buffer.storage().download(&graph[id].ty)).collect()
+}
+
+/// What `spec` means for an array of type `ty`, if it fits.
+pub fn sharding_of(mesh: &Mesh, spec: &[&str], ty: &Type) -> Option<Arc<Sharding>> {
+    Some(mesh.sharding(&mesh.split(spec, ty).ok()?))
 }
 
 /// How many segments of the cached plans run as loops.

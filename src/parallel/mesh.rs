@@ -11,7 +11,7 @@ use crate::tensor::Tensor;
 use crate::trace::{attribute_to_caller, refuse_in_a_body};
 use crate::types::{Error, Result, Sharding, Type, strided_offsets};
 
-/// Devices in a grid with named axes. A step with a tensor that is spread over them runs on them all, and XLA adds the
+/// Devices in a grid with named axes. A step with a tensor that is spread over them runs on them all, and markstep adds the
 /// communication, so the model's code does not change. Gradients and optimizer state are spread like their parameters.
 ///
 /// A *spec* has an entry for each of a tensor's first axes: the name of the mesh axis to split it over, several joined by `+`,
@@ -162,7 +162,7 @@ impl Mesh {
         self.axes.values().skip(axis + 1).product()
     }
 
-    fn split(&self, spec: &[&str], ty: &Type) -> Result<Split, String> {
+    pub(crate) fn split(&self, spec: &[&str], ty: &Type) -> Result<Split, String> {
         if spec.len() > ty.rank() {
             return Err(format!("the spec {spec:?} has more entries than there are axes"));
         }
@@ -183,7 +183,7 @@ impl Mesh {
         Ok(split)
     }
 
-    fn sharding(&self, split: &Split) -> Arc<Sharding> {
+    pub(crate) fn sharding(&self, split: &Split) -> Arc<Sharding> {
         let named = split.concat();
         let others = (0..self.axes.len()).filter(|axis| !named.contains(axis));
         let axes = named.iter().copied().chain(others).map(|axis| (self.axes[axis], self.stride(axis)));

@@ -1,17 +1,16 @@
 //! Tensors that are spread over a mesh.
 
+mod partitions;
+
 use std::collections::BTreeSet;
 
-use markstep::internals::{Graph, Literal, Op, Sharding, Type};
+use markstep::internals::{Graph, Literal, Type};
 use markstep::parallel::{Mesh, ReduceOp, spawn, unshard};
 use markstep::prelude::*;
-use markstep::{
-    BackendKind, Error, RewriteLevel, Runtime, assert_no_recompile, checkpoint, jit_mut, jvp, scan, vmap,
-};
+use markstep::{BackendKind, Error, RewriteLevel, assert_no_recompile, checkpoint, jit_mut, jvp, scan, vmap};
 
 use crate::helpers::*;
-use crate::properties::for_any_bytes;
-use crate::support::generate::{Program, Values, program};
+use crate::support::generate::Program;
 use crate::support::properties::{Match, runtime};
 
 fn grid() -> Mesh {
@@ -61,7 +60,7 @@ fn a_tensor_comes_back_whole_however_it_is_split() {
             (&["_", "b", "c+a"], [4, 1, 2]),
             (&["c+b", "_", "a"], [1, 2, 4]),
         ] {
-            // One is cut on the host and joined by XLA, and the other the other way about.
+            // One is cut on the host and joined on the devices, and the other the other way about.
             let (placed, constrained) = (x.shard(&mesh, spec), (&x * 1).shard(&mesh, spec));
             let gathered = (&placed * 1).shard(&mesh, &[]);
             mark_step().unwrap();
@@ -75,7 +74,7 @@ fn a_tensor_comes_back_whole_however_it_is_split() {
 }
 
 #[test]
-fn a_result_keeps_the_sharding_that_xla_chose_for_it() {
+fn a_result_stays_sharded_as_it_was_computed() {
     on_devices(|_| {
         let (mesh, a, b) = (grid(), wave(0.0, &[8, 6]), wave(1.0, &[6, 4]));
         let expected = values(&a.matmul(&b).t());
@@ -288,7 +287,7 @@ fn a_spec_or_a_mesh_that_does_not_fit_is_refused() {
 }
 
 #[test]
-fn what_the_partitioner_gets_wrong_is_kept_from_it() {
+fn ops_that_move_elements_along_a_split_axis_are_right() {
     let slice_of_padding = "%x = input number=0 : f32[2]
         %split = shard %x parts=2 devices=0,1 : f32[2]
         %fill = constant value=7.0 : f32[]
@@ -333,40 +332,9 @@ fn what_the_partitioner_gets_wrong_is_kept_from_it() {
             Literal::from_slice(&Vec::from_iter((1..=ty.elements()).map(|it| it as f32)), &ty.shape)
         };
         let inputs = graph.inputs().iter().map(|&id| counting(&graph[id].ty)).collect();
-        assert_right(&Program { graph, inputs, scalars: Vec::new() }, &runtime);
+        assert_eq!(graph.to_string().parse().as_ref(), Ok(&graph));
+        let program = Program { graph, inputs, scalars: Vec::new() };
+        let outcome = program.compare(&program.run(&runtime), Match::Value);
+        outcome.unwrap_or_else(|error| panic!("{error} in\n{}", program.graph));
     }
-}
-
-fn assert_right(program: &Program, runtime: &Runtime) {
-    let outcome = program.compare(&program.run(runtime), Match::Value);
-    outcome.unwrap_or_else(|error| panic!("{error} in\n{}", program.graph));
-}
-
-/// `graph`, with each array split over an axis of a square mesh, along the axis that the next of `choices` names, if that divides.
-fn with_constraints(graph: &Graph, choices: &[u8]) -> Graph {
-    let mut choices = choices.iter().cycle();
-    graph.map_nodes(|new, id, renamed| {
-        let node = &graph[id];
-        let copy = new.push(node.op.clone(), &Vec::from_iter(node.operands.iter().map(|&it| renamed[it])));
-        let choice = usize::from(*choices.next().unwrap());
-        let (axis, holders) = (choice / 2 % (node.ty.rank() + 2), [[0, 1, 2, 3], [0, 2, 1, 3]][choice % 2]);
-        if node.op.is_tuple() || node.ty.shape.get(axis).is_none_or(|size| size % 2 == 1) {
-            return copy;
-        }
-        let parts = (0..node.ty.rank()).map(|it| 1 + usize::from(it == axis)).collect();
-        new.push(Op::Shard(Sharding::new(parts, holders.into()).unwrap()), &[copy])
-    })
-}
-
-#[test]
-fn random_programs_give_the_same_results_when_sharded() {
-    on_devices(|runtime| {
-        for_any_bytes(10, 1200, |bytes| {
-            let (choices, bytes) = bytes.split_at(100);
-            let mut program = program(bytes, Values::Finite, 40);
-            program.graph = with_constraints(&program.graph, choices);
-            assert_eq!(program.graph.to_string().parse::<Graph>().unwrap(), program.graph);
-            assert_right(&program, runtime);
-        });
-    });
 }

@@ -40,7 +40,7 @@ pub struct Generator<'a> {
     pub sizes: &'static [usize],
     /// For each node, a bound on its elements, if the values are finite.
     bounds: Vec<f64>,
-    values: Values,
+    pub values: Values,
 }
 
 /// A program of up to `ops` ops, whose outputs are all unread values and some others.

@@ -23,7 +23,11 @@ impl Generator<'_> {
                     *stack = self.like(&ty.stacked(length))?;
                 }
                 let results = carries + self.below(2) + usize::from(carries == 0);
-                let body = self.body(&types, &ty, results, 1);
+                let mut body = self.body(&types, &ty, results, 1);
+                if carries <= 2 {
+                    // Its gradient needs them.
+                    body.outputs.extend(body.inputs()[..carries].to_vec());
+                }
                 Op::Scan(function(body), Scan { length, carries, stacks, reverse: self.below(2) == 1 })
             }
             1 => {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use markstep::DType;
 use markstep::internals::*;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::generate::Generator;
 
@@ -22,6 +23,8 @@ pub enum Kind {
     Convert,
     Broadcast,
     Reshape,
+    /// A reshape to any shape with as many elements.
+    Refold,
     Transpose,
     Reverse,
     Slice,
@@ -29,7 +32,10 @@ pub enum Kind {
     Pad,
     Concat,
     Update,
+    /// A gather or a scatter.
     Indexed,
+    /// A scatter whose indices and updates are inputs, which can be sharded in any way.
+    Scatter,
     Reduce,
     Dot,
     Conv,
@@ -59,6 +65,15 @@ pub const THEMES: &[&[Kind]] = &[
     EVERY_KIND,
     &[K::Algebra, K::Algebra, K::Algebra, K::Ring, K::Ring, K::Shift, K::Select, K::Convert, K::Broadcast],
     &[K::Dot, K::Dot, K::Conv, K::Reduce, K::Ring, K::Transpose, K::Reshape, K::Slice, K::Reverse, K::Pad],
+];
+/// Lists in which the ops that communicate on a mesh are frequent.
+#[rustfmt::skip]
+pub const MESH_THEMES: &[&[Kind]] = &[
+    EVERY_KIND,
+    &[K::Indexed, K::Indexed, K::Scatter, K::Scatter, K::Ring, K::Transpose, K::Reduce],
+    &[K::Refold, K::Reshape, K::Slice, K::DynamicSlice, K::Update, K::Pad, K::Concat, K::Reverse, K::Broadcast, K::Algebra],
+    &[K::Dot, K::Dot, K::Dot, K::Conv, K::Reduce, K::Ring, K::Transpose, K::Refold, K::Convert],
+    &[K::ControlFlow, K::ControlFlow, K::Rare, K::Rare, K::Reduce, K::Shift, K::Dot, K::Indexed, K::OneHot, K::Convert],
 ];
 
 impl Generator<'_> {
@@ -112,6 +127,7 @@ impl Generator<'_> {
                 self.push(Op::Broadcast { axes: Axes::from([position]).complement(shape.len()), shape }, &[x])
             }
             K::Reshape => self.reshape(x, axis),
+            K::Refold => self.refold(x),
             K::Transpose => {
                 let order = self.permutation(ty.rank());
                 self.push(Op::Transpose(order), &[x])
@@ -134,7 +150,7 @@ impl Generator<'_> {
                 let fill = self.like(&Type::scalar(ty.dtype))?;
                 self.push(op, &[x, fill])
             }
-            K::Concat | K::Update | K::Indexed if ty.rank() == 0 => None,
+            K::Concat | K::Update | K::Indexed | K::Scatter if ty.rank() == 0 => None,
             K::Concat => {
                 let mut parts = vec![x];
                 for _ in 0..self.pick(&[1, 2, 1, 0, 2, 12]) {
@@ -149,6 +165,7 @@ impl Generator<'_> {
                 self.push(Op::DynamicUpdate(axis), &[x, update, start])
             }
             K::Indexed => self.gather_or_scatter(x, axis),
+            K::Scatter => self.scatter(x, axis),
             K::Reduce => {
                 let (kind, axes) = (
                     self.pick(&[Reduction::Sum, Reduction::Sum, Reduction::Max, Reduction::Min]),
@@ -240,6 +257,19 @@ impl Generator<'_> {
         self.push(Op::Reshape(shape), &[x])
     }
 
+    fn refold(&mut self, x: Id) -> Option<Id> {
+        let mut left = self.ty(x).elements();
+        let mut shape = Shape::new();
+        for _ in 0..self.below(4) {
+            let divisors = Vec::from_iter((1..=left.max(1)).filter(|&size| left.is_multiple_of(size)));
+            let size = self.pick(&divisors);
+            shape.push(size);
+            left /= size;
+        }
+        shape.push(left);
+        self.push(Op::Reshape(shape), &[x])
+    }
+
     /// Mostly small, so that they are often in range.
     fn indices(&mut self, shape: &[usize], count: usize) -> Option<Id> {
         let ty = Type::new(self.pick(&[DType::I64, DType::I32]), shape);
@@ -249,8 +279,17 @@ impl Generator<'_> {
                 let index = self.below(count + 1);
                 self.constant(index as f64, ty)
             }
+            // Other values would reach only the start of a long axis.
+            2 if count > 6 => self.places(ty, count),
             _ => self.like(&ty),
         }
+    }
+
+    /// An input of numbers from 0 to `count`.
+    fn places(&mut self, ty: Type, count: usize) -> Option<Id> {
+        let seed = self.below(256) as u64;
+        let place = |at: u64| xxh3_64_with_seed(&at.to_le_bytes(), seed) % (count as u64 + 1);
+        self.given(Literal::from_bits(ty, (0..).map(place)).unwrap())
     }
 
     fn gather_or_scatter(&mut self, x: Id, axis: usize) -> Option<Id> {
@@ -262,6 +301,17 @@ impl Generator<'_> {
             return self.push(Op::Gather(indexing), &[x, indices]);
         }
         let updates = self.update_of(x, &infer(&Op::Gather(indexing), &[&ty, &self.ty(indices)]).ok()?)?;
+        let scatter = self.pick(&[Op::ScatterAdd, Op::ScatterAdd, Op::ScatterMax]);
+        self.push(scatter(indexing), &[x, indices, updates])
+    }
+
+    fn scatter(&mut self, x: Id, axis: usize) -> Option<Id> {
+        let ty = self.ty(x);
+        let indexing = Indexing { axis, batch: self.pick(&[axis, axis, 0]) };
+        let rank = self.pick(&[1, 1, 2]);
+        let shape = [&ty.shape[..indexing.batch], &self.sizes(rank)].concat();
+        let indices = self.places(Type::new(DType::I64, &shape), ty.shape[axis])?;
+        let updates = self.input(infer(&Op::Gather(indexing), &[&ty, &self.ty(indices)]).ok()?, false)?;
         let scatter = self.pick(&[Op::ScatterAdd, Op::ScatterAdd, Op::ScatterMax]);
         self.push(scatter(indexing), &[x, indices, updates])
     }

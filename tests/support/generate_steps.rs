@@ -12,16 +12,7 @@ pub fn step(bytes: &[u8], values: Values, is_large: bool) -> Program {
     if is_large {
         generator.sizes = LARGE_SIZES;
     }
-    let (ops, has_gradients) = (2 + generator.below(7), generator.below(3) == 0);
-    generator.grow(ops);
-    if has_gradients {
-        generator.differentiate();
-    }
-    // A leaf that nothing reads tests nothing, and costs a compile.
-    let mut program = generator.finish();
-    let graph = &mut program.graph;
-    graph.outputs = graph.outputs.iter().copied().filter(|&id| !graph[id].operands.is_empty()).collect();
-    program
+    generator.step()
 }
 
 /// `body` many times over. Each input is shared, or new for each copy, or a result of the copy before.
@@ -50,8 +41,35 @@ pub fn repeated(body: &Program, bytes: &[u8], values: Values) -> Program {
     program
 }
 
+/// A `While` has none, and a scan only if it stacks the carries that each iteration began with.
+fn has_gradient(graph: &Graph) -> bool {
+    graph.iter().all(|(_, node)| match &node.op {
+        Op::While(_) => false,
+        Op::Scan(function, scan) => {
+            let body = &function.body;
+            body.outputs[scan.carries..].ends_with(&body.inputs()[..scan.carries]) && has_gradient(body)
+        }
+        op => op.functions().iter().all(|function| has_gradient(&function.body)),
+    })
+}
+
 impl Generator<'_> {
-    fn given(&mut self, input: Literal) -> Option<Id> {
+    /// A few ops, often with their gradients.
+    pub fn step(mut self) -> Program {
+        let ops = 2 + self.below(7);
+        let has_gradients = self.below(3) == 0;
+        self.grow(ops);
+        if has_gradients {
+            self.differentiate();
+        }
+        // A leaf that nothing reads tests nothing, and costs a compile.
+        let mut program = self.finish();
+        let graph = &mut program.graph;
+        graph.outputs = graph.outputs.iter().copied().filter(|&id| !graph[id].operands.is_empty()).collect();
+        program
+    }
+
+    pub fn given(&mut self, input: Literal) -> Option<Id> {
         let id = self.push(Op::Input(self.program.inputs.len(), input.ty().clone()), &[])?;
         self.program.inputs.push(input);
         Some(id)
@@ -60,6 +78,12 @@ impl Generator<'_> {
     /// Adds the gradients of the latest float.
     fn differentiate(&mut self) -> Option<()> {
         let mut forward = self.program.graph.clone();
+        // The backward pass of a loop or a branch has sums whose size the generator does not bound.
+        let is_unbounded =
+            self.values == Values::Finite && forward.iter().any(|(_, node)| node.op.is_tuple());
+        if is_unbounded || !has_gradient(&forward) {
+            return None;
+        }
         let (output, node) = self.program.graph.iter().rfind(|(_, node)| node.ty.dtype.is_float())?;
         forward.outputs = vec![output];
         let leaves = forward.iter().filter(|(_, node)| node.operands.is_empty()).map(|(id, _)| id);

@@ -3,6 +3,7 @@
 pub mod generate;
 mod generate_control_flow;
 mod generate_ops;
+pub mod generate_shardings;
 mod generate_steps;
 pub mod gguf;
 pub mod loops;
@@ -12,4 +13,5 @@ pub mod padding;
 pub mod properties;
 pub mod python_files;
 mod scripts;
+pub mod sharding;
 pub mod transforms;

@@ -47,8 +47,12 @@ struct Known {
 pub fn judge(program: &Program, actual: &[Literal]) -> Result<usize, String> {
     let (graph, mut known, mut judged) = (&program.graph, Vec::<Option<Known>>::new(), 0);
     for (id, node) in graph.iter() {
-        let operands: Option<Vec<&Known>> =
-            node.operands.iter().map(|id| known[id.index()].as_ref()).collect();
+        if node.op.is_tuple() {
+            known.push(None);
+            continue;
+        }
+        let sources = &tuple_of(graph, node).unwrap_or(node).operands;
+        let operands: Option<Vec<&Known>> = sources.iter().map(|id| known[id.index()].as_ref()).collect();
         let expected = operands.as_ref().and_then(|operands| expect(program, node, operands));
         let Some(actual) = graph.outputs.iter().position(|&output| output == id).map(|at| &actual[at]) else {
             known.push(expected);
@@ -68,15 +72,24 @@ pub fn judge(program: &Program, actual: &[Literal]) -> Result<usize, String> {
     Ok(judged)
 }
 
+/// The loop or branch of which `node` is a result. The two are judged as one op.
+fn tuple_of<'a>(graph: &'a Graph, node: &Node) -> Option<&'a Node> {
+    matches!(node.op, Op::Result(..)).then(|| &graph[node.operands[0]])
+}
+
 fn floats(literal: &Literal) -> impl Iterator<Item = f64> {
     literal.numbers().map(Number::as_f64)
 }
 
 fn apply(op: &Op, operands: &[&Literal], scalars: &[u64]) -> Literal {
+    results(op, operands, scalars).remove(0)
+}
+
+fn results(op: &Op, operands: &[&Literal], scalars: &[u64]) -> Vec<Literal> {
     let mut graph = Graph::default();
     let inputs: Vec<Id> = operands.iter().map(|operand| graph.push_input(operand.ty().clone())).collect();
-    graph.outputs = vec![graph.push(op.clone(), &inputs)];
-    interpret(&graph, operands, scalars).unwrap().remove(0)
+    graph.outputs = graph.push_results(op.clone(), &inputs);
+    interpret(&graph, operands, scalars).unwrap()
 }
 
 /// XLA flushes numbers below this to zero, except while it folds constants.
@@ -93,6 +106,7 @@ fn expect(program: &Program, node: &Node, operands: &[&Known]) -> Option<Known> 
     let values: Vec<&Literal> = operands.iter().map(|it| &it.value).collect();
     let value = match node.op {
         Op::Input(number, _) => program.inputs[number].clone(),
+        Op::Result(number, _) => results(&program.graph[node.operands[0]].op, &values, &[]).remove(number),
         _ => apply(&node.op, &values, &program.scalars),
     };
     let has_subnormal = |it: &Literal| floats(it).any(|x| x != 0.0 && x.abs() <= least_normal(it.ty().dtype));
@@ -109,7 +123,8 @@ fn expect(program: &Program, node: &Node, operands: &[&Known]) -> Option<Known> 
     if is_open || values.iter().any(|it| has_subnormal(it)) || (has_subnormal(&value) && !is_inexact) {
         return None;
     }
-    let chooses = matches!(node.op, Op::Binary(Binary::Max | Binary::Min) | Op::Reduce(..));
+    let chooses =
+        matches!(node.op, Op::Binary(Binary::Max | Binary::Min) | Op::Reduce(..) | Op::ScatterMax(_));
     let has_unsigned_zeros = operands.iter().any(|it| it.has_unsigned_zeros)
         || (chooses && values.iter().any(|it| floats(it).any(|x| x == 0.0 && x.is_sign_negative())));
     Some(Known { value, has_unsigned_zeros })

@@ -25,7 +25,7 @@ fn xla(level: RewriteLevel) -> Runtime {
 }
 
 /// The bytes of each program. The first has the fuzzer's own, so that a small change of them is a small change of it.
-fn unpack(bytes: &[u8]) -> Vec<Vec<u8>> {
+pub fn unpack(bytes: &[u8]) -> Vec<Vec<u8>> {
     let stream = |program: u64| {
         (0..32).flat_map(|word| xxh3_64_with_seed(bytes, program << 8 | word).to_le_bytes()).collect()
     };
@@ -58,21 +58,35 @@ pub fn xla_equals_the_interpreter(bytes: &[u8]) -> Coverage {
         }
         pack.append(program);
     }
-    let check = |program: &Program, actual: &[Literal]| match values {
+    let actual = pack.run(runtime);
+    check_pack(&programs, values, &actual).unwrap_or_else(|(index, error)| {
+        let program = &programs[index];
+        let alone = if check(program, values, &program.run(runtime)).is_err() { "also" } else { "not" };
+        panic!("{error}, {alone} when run alone, in\n{}", program.graph)
+    })
+}
+
+/// Returns how many of the outputs could be judged.
+pub fn check(program: &Program, values: Values, actual: &[Literal]) -> Result<usize, String> {
+    match values {
         Values::Any => judge(program, actual),
         Values::Finite => program.compare(actual, Match::Value).map(|()| actual.len()),
-    };
-    let actual = pack.run(runtime);
-    let (mut rest, mut coverage) = (&actual[..], Coverage { outputs: actual.len(), judged: 0 });
-    for program in &programs {
-        let own =
-            rest.split_off(..program.graph.outputs.len()).expect("the pack has every program's outputs");
-        coverage.judged += check(program, own).unwrap_or_else(|error| {
-            let alone = if check(program, &program.run(runtime)).is_err() { "also" } else { "not" };
-            panic!("{error}, {alone} when run alone, in\n{}", program.graph)
-        });
     }
-    coverage
+}
+
+/// `actual` are the outputs of each program in turn. An error comes with the position of its program.
+pub fn check_pack(
+    programs: &[Program],
+    values: Values,
+    mut actual: &[Literal],
+) -> Result<Coverage, (usize, String)> {
+    let mut coverage = Coverage { outputs: actual.len(), judged: 0 };
+    for (index, program) in programs.iter().enumerate() {
+        let own =
+            actual.split_off(..program.graph.outputs.len()).expect("the pack has every program's outputs");
+        coverage.judged += check(program, values, own).map_err(|error| (index, error))?;
+    }
+    Ok(coverage)
 }
 
 /// Random tensor code gives on XLA what it gives on the interpreter, with no rewrite, no donation and no cache hit.
