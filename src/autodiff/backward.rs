@@ -1,9 +1,11 @@
 //! The backward walk over a closed tape. A call's gradient is the same walk over its body, done once and kept.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::dependence::{differentiable_results, is_differentiable};
 use super::{control_flow, rules};
 use crate::ir::{Function, Graph, Op};
 use crate::tensor::tape::{Contents, Entry, Rule, Tape};
@@ -31,6 +33,7 @@ impl Recording {
         let _site = trace::attribute_to_caller();
         let mut gradients: Vec<Option<Tensor>> = vec![None; self.contents.marked];
         self.add_all(&mut gradients, outputs.into_iter());
+        let varies = LazyCell::new(|| self.varying());
         for Entry { rule, operands, results } in self.contents.entries().rev() {
             let mut take = |result| self.tape.number_of(result).and_then(|number| gradients[number].take());
             let is_watched = || {
@@ -38,13 +41,12 @@ impl Recording {
             };
             if let Rule::OfTuple(kind) = rule {
                 let given: Vec<Option<Tensor>> = results.iter().map(take).collect();
-                let parts = control_flow::gradients(
-                    &kind.op,
-                    [operands, results],
-                    &is_watched(),
-                    &given,
-                    pull_through,
-                );
+                let mut is_watched = is_watched();
+                if kind.op.holds(&|op| matches!(op, Op::While(_))) {
+                    is_watched = self.flags_of(&varies, operands).into();
+                }
+                let parts =
+                    control_flow::gradients(&kind.op, [operands, results], &is_watched, &given, pull_through);
                 self.add_all(
                     &mut gradients,
                     operands.iter().zip(parts).filter_map(|(operand, part)| Some((operand, part?))),
@@ -99,6 +101,34 @@ impl Recording {
         gradients
     }
 
+    /// For each tensor on the tape, whether it can have a derivative. A tape also marks those that cannot, such as what a traced
+    /// function has detached, and a `while_loop` must not refuse a gradient that would go nowhere.
+    fn varying(&self) -> Vec<bool> {
+        let mut varies = vec![true; self.contents.marked];
+        for Entry { rule, operands, results } in self.contents.entries() {
+            let x = self.flags_of(&varies, operands);
+            let y = match (rule, &results[0].kind().op) {
+                (Rule::OfTuple(kind), _) => differentiable_results(&kind.op, &x),
+                (Rule::Custom(_), _) => vec![x.contains(&true)],
+                (_, op @ Op::Call(function)) if !function.has_own_gradient() => {
+                    differentiable_results(op, &x)
+                }
+                (_, op) => vec![x.contains(&true) && is_differentiable(op, results[0].ty())],
+            };
+            for (result, flag) in results.iter().zip(y) {
+                if let Some(number) = self.tape.number_of(result) {
+                    varies[number] = flag;
+                }
+            }
+        }
+        varies
+    }
+
+    /// `flags` has an entry for each tensor on the tape. Any other gets `false`.
+    fn flags_of(&self, flags: &[bool], tensors: &[Tensor]) -> Vec<bool> {
+        tensors.iter().map(|tensor| self.tape.number_of(tensor).is_some_and(|number| flags[number])).collect()
+    }
+
     #[track_caller]
     fn add_all<'a>(&self, sums: &mut [Option<Tensor>], parts: impl Iterator<Item = (&'a Tensor, Tensor)>) {
         for (operand, part) in parts {
@@ -140,10 +170,11 @@ fn pull_through(
     let (tape, arguments) = watch(arguments, is_watched);
     let results = Tensor::replay_with(body, &Vec::from_iter(&arguments), |id, op, x| {
         let computed = Tensor::apply(op.clone(), x);
-        saved
-            .get(&id)
-            .filter(|it| it.dtype().is_float())
-            .map_or(computed.clone(), |it| it.with_grad_of(&computed))
+        match saved.get(&id) {
+            Some(value) if value.dtype().is_float() => value.with_grad_of(&computed),
+            Some(&value) => value.clone(),
+            None => computed,
+        }
     });
     let given = results.iter().chain(&arguments).zip(gradients);
     let given = given.filter_map(|(tensor, gradient)| Some((tensor, gradient.clone()?)));

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::dependence::varying_results;
+use super::dependence::differentiable_results;
 use crate::ir::{Fingerprint, Graph, Id, Op, Scan};
 use crate::tensor::Tensor;
 use crate::trace::{checked, context};
@@ -99,9 +99,7 @@ pub fn gradients(
         }
         Op::Scan(body, scan) => {
             // A carry that nothing watched reaches needs no gradient, and may have none.
-            let mut reached = varying_results(op, is_watched, &mut |node, _| {
-                node.ty.dtype.is_float() && node.op != Op::StopGradient
-            });
+            let mut reached = differentiable_results(op, is_watched);
             reached.splice(scan.carries.., is_watched[scan.carries..].iter().copied());
             scan_gradients(key, (&body.body, *scan), [x, y], &reached, g, pull)
         }
@@ -109,6 +107,13 @@ pub fn gradients(
             let parts =
                 |side: usize| pull(&branches[side].body, &x[1..], &is_watched[1..], g, &Saved::default());
             [vec![None], branch(key, &x[0], x.len() - 1, |side| (x[1..].to_vec(), parts(side)))].concat()
+        }
+        _ if !differentiable_results(op, is_watched)
+            .iter()
+            .zip(g)
+            .any(|(&varies, g)| varies && g.is_some()) =>
+        {
+            Vec::new()
         }
         _ => panic!(
             "while_loop: it has no reverse-mode gradient, as the number of carries to keep is not known. Use jvp, scan \

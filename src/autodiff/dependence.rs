@@ -2,10 +2,23 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::ir::{Graph, Id, Node, Op, PerNode};
+use crate::ir::{Graph, Id, Node, Op, PerNode, Unary};
+use crate::types::Type;
 
 /// Whether a primitive's result varies, given which of its operands do. At least one does.
 pub type Varies<'a> = &'a mut dyn FnMut(&Node, &[bool]) -> bool;
+
+/// Whether a primitive's result can have a derivative other than zero.
+pub fn is_differentiable(op: &Op, result: &Type) -> bool {
+    let is_flat =
+        matches!(op, Op::StopGradient | Op::Unary(Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round));
+    result.dtype.is_float() && !is_flat
+}
+
+/// Which results of a call, a loop or a branch can have a derivative by the marked operands.
+pub fn differentiable_results(op: &Op, operands: &[bool]) -> Vec<bool> {
+    varying_results(op, operands, &mut |node, _| is_differentiable(&node.op, &node.ty))
+}
 
 /// Which outputs vary with the marked inputs. A call with a gradient of its own counts as a primitive.
 pub fn varying_outputs(graph: &Graph, inputs: &[bool], varies: Varies) -> Vec<bool> {
@@ -30,7 +43,7 @@ pub fn varying_outputs(graph: &Graph, inputs: &[bool], varies: Varies) -> Vec<bo
 }
 
 /// The same for a call, a loop or a branch. A carry varies if it does in any iteration.
-pub fn varying_results(op: &Op, operands: &[bool], varies: Varies) -> Vec<bool> {
+fn varying_results(op: &Op, operands: &[bool], varies: Varies) -> Vec<bool> {
     let body = &op.functions().last().expect("it has a function").body;
     let carries = match op {
         Op::Cond(branches) => {

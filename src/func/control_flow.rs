@@ -18,7 +18,7 @@ use crate::types::DType;
 /// # Ok::<(), markstep::Error>(())
 /// ```
 ///
-/// Its gradient keeps each step's carry and matrix products. With [`remat`](crate::remat) in `f`, it keeps only the carry.
+/// Its gradient keeps each step's carry and matrix products. With [`recompute`](crate::recompute) in `f`, it keeps only the carry.
 ///
 /// # Panics
 /// If the carry changes in anything but the values of its tensors, or `f` reads a tensor or holds a collective.

@@ -4,7 +4,7 @@ mod control_flow;
 mod derivatives;
 mod export;
 mod jit;
-mod remat;
+mod recompute;
 mod stack;
 mod vmap;
 
@@ -12,6 +12,6 @@ pub use control_flow::{cond, scan, scan_reverse, while_loop};
 pub use derivatives::{hessian, hvp, jacfwd, jacrev, jvp};
 pub use export::{Exported, export};
 pub use jit::{jit, jit_mut};
-pub use remat::{recompute, remat};
+pub use recompute::{recompute, remat};
 pub use stack::{stack, unstack};
 pub use vmap::{vmap, vmap_axes};

@@ -3,14 +3,14 @@
 
 use super::builder::{Builder, Value};
 use super::proto::Attributes;
-use crate::ir::{Binary, Graph, Node, Op, Unary};
+use crate::ir::{Binary, Function, Graph, Node, Op, Unary};
 use crate::types::{DType, Type};
 
-/// `x`, as the result of a call that is not inlined. Nothing fuses across it, so `x` is written to memory.
-fn unfused(b: &mut Builder, x: Value) -> Value {
-    let shape = [b.shape_of(x)];
-    let identity = b.computation_of_shapes("unfused", &shape, |_, parameters| parameters[0]);
-    b.emit_shaped("call", b.shape_of(x), &[x], |call| {
+/// The first of `x`, as the result of a call that is not inlined. Nothing fuses across it, so they are all written to memory.
+pub fn unfused(b: &mut Builder, x: &[Value]) -> Value {
+    let shapes = Vec::from_iter(x.iter().map(|&x| b.shape_of(x)));
+    let identity = b.computation_of_shapes(Function::UNFUSED, &shapes, |_, parameters| parameters[0]);
+    b.emit_shaped("call", b.shape_of(x[0]), x, |call| {
         call.called_computation_ids.push(identity);
         call.frontend_attributes = Some(Attributes { map: [("inlineable".into(), "false".into())].into() });
     })
@@ -22,7 +22,7 @@ fn hidden_zero(b: &mut Builder, ty: &Type) -> Value {
         let constant = b.constant_bits(0, &Type::scalar(ty.dtype));
         // The barrier outlasts constant folding, and the call outlasts the barrier.
         let hidden = b.emit("opt-barrier", &Type::scalar(ty.dtype), &[constant]);
-        let zero = unfused(b, hidden);
+        let zero = unfused(b, &[hidden]);
         b.hidden_zeros.insert(ty.dtype, zero);
         zero
     });
@@ -64,7 +64,7 @@ pub fn operands(b: &mut Builder, graph: &Graph, node: &Node, values: &mut [Value
             Op::DynamicUpdate(_) | Op::ScatterAdd(_) | Op::ScatterMax(_)
                 if side > 0 && !is_constant(0) && !graph[node.operands[side]].operands.is_empty() =>
             {
-                *value = unfused(b, *value);
+                *value = unfused(b, &[*value]);
             }
             // The simplifier adds constants to each other first, and multiplies by a constant's rounded reciprocal.
             Op::Binary(Binary::Add | Binary::Sub | Binary::Div | Binary::Pow) if is_constant(side) => {

@@ -3,7 +3,7 @@
 use super::builder::{Builder, Value};
 use super::proto::{self, Shape, int64s};
 use super::{collective, control_flow, conv, guard, opcode, random, routine, sum};
-use crate::ir::{Binary, Graph, Indexing, Node, Op, PerNode, Reduction};
+use crate::ir::{Binary, Function, Graph, Indexing, Node, Op, PerNode, Reduction};
 use crate::types::{DType, Number, Type};
 
 const ZERO: Number = Number::Int(0);
@@ -132,6 +132,7 @@ pub fn node(b: &mut Builder, node: &Node, x: &[Value], types: &[&Type], paramete
         Op::Conv(convolution) => conv::lower(b, convolution, x, types, ty),
         Op::Collective(collective) => collective::lower(b, collective, x[0], types[0], ty),
         Op::StopGradient | Op::Check(_) | Op::Shard(_) => x[0],
+        Op::Call(function) if function.name == Function::UNFUSED => guard::unfused(b, x),
         Op::Call(function) => {
             if let Some(routine) = routine::of(function) {
                 return routine::lower(b, routine, x, types[0], ty);

@@ -94,6 +94,9 @@ impl Function {
     /// The name of a function whose custom gradient could not be traced. Differentiating it is an error.
     pub const UNKNOWN_GRADIENT: &str = "unknown_gradient";
 
+    /// The name of a function that XLA must not inline, so that nothing fuses across its calls.
+    pub const UNFUSED: &str = "unfused";
+
     /// For passes that run once the gradients have been taken.
     pub fn with_body(&self, body: Graph) -> Arc<Function> {
         Function::new(&self.name, body, None).expect("a pass nests functions no deeper")

@@ -259,6 +259,13 @@ impl Graph {
         readers
     }
 
+    /// Whether the node picks elements from its first operand, and fewer than that has.
+    pub fn reads_a_part(&self, id: Id) -> bool {
+        let node = &self[id];
+        matches!(node.op, Op::Slice { .. } | Op::DynamicSlice { .. } | Op::Gather(_))
+            && node.ty.elements() < self[node.operands[0]].ty.elements()
+    }
+
     pub fn has_checks(&self) -> bool {
         self.nodes.values().any(|node| node.op.has_checks())
     }

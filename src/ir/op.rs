@@ -41,8 +41,19 @@ impl Op {
             }
     }
 
+    /// Whether it changes part of its first operand, and can do so in place.
+    pub fn is_update(&self) -> bool {
+        matches!(self, Op::DynamicUpdate(_) | Op::ScatterAdd(_) | Op::ScatterMax(_))
+    }
+
     pub fn is_control_flow(&self) -> bool {
         matches!(self, Op::Scan(..) | Op::While(_) | Op::Cond(_))
+    }
+
+    /// Whether `is_sought` holds for this op, or for any in its functions.
+    pub fn holds(&self, is_sought: &dyn Fn(&Op) -> bool) -> bool {
+        let mut inner = self.functions().iter().flat_map(|function| function.body.iter());
+        is_sought(self) || inner.any(|(_, node)| node.op.holds(is_sought))
     }
 
     pub fn is_tuple(&self) -> bool {

@@ -138,8 +138,16 @@ impl<'a> Line<'a> {
 
     /// `piece` in parts, of which each collective is one.
     pub fn between_collectives(&self, piece: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let is_local = |id: &Id| !self.flow.graph[*id].op.is_collective();
-        let parts = self.nodes[piece.clone()].chunk_by(move |a, b| is_local(a) && is_local(b));
+        self.around(piece, |id| self.flow.graph[id].op.is_collective())
+    }
+
+    /// `piece` in parts, of which each node that `stands_alone` is one.
+    pub fn around(
+        &self,
+        piece: Range<usize>,
+        stands_alone: impl Fn(Id) -> bool,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let parts = self.nodes[piece.clone()].chunk_by(move |&a, &b| !stands_alone(a) && !stands_alone(b));
         parts.scan(piece.start, |end, part| Some(std::mem::replace(end, *end + part.len())..*end))
     }
 

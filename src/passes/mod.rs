@@ -6,6 +6,7 @@ pub mod cut;
 mod donate;
 mod flow;
 mod hoist;
+mod in_place;
 mod loops;
 pub mod pad;
 pub mod picture;

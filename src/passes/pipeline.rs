@@ -8,6 +8,7 @@ use super::canonicalize::canonicalize;
 use super::cut::{Hints, cut};
 use super::donate::donate;
 use super::hoist::hoist;
+use super::in_place::read_before_updating;
 use super::loops::form_loops;
 use super::pad::{History, Padded, Probation, pad};
 use super::rewrite::{Report, RewriteLevel, rewrite};
@@ -179,7 +180,8 @@ impl Pipeline<'_> {
     /// The body of a loop or a branch is never cut, and otherwise goes through the same passes.
     fn on_bodies(&mut self, op: &Op) -> Op {
         op.map_functions(|it| {
-            it.with_body(self.on_segment(&canonicalize(&it.body, self.level, self.target)).0)
+            let (body, _) = self.on_segment(&canonicalize(&it.body, self.level, self.target));
+            it.with_body(read_before_updating(&body))
         })
     }
 }

@@ -1,11 +1,11 @@
-//! Loops, branches and recomputed calls over flat lists of tensors. What a closure captures becomes shared operands.
+//! Loops and branches over flat lists of tensors. What a closure captures becomes shared operands.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
 use super::{Tensor, Traced};
-use crate::ir::{Function, Op, Scan};
+use crate::ir::{Function, Graph, Id, Op, Scan};
 use crate::types::Type;
 
 type Outcome<T> = Result<T, String>;
@@ -18,11 +18,35 @@ fn is_dear(op: &Op) -> bool {
     }
 }
 
+/// The values of a scan's body that its gradient should not compute again. Its first inputs are its `carries`, and the first
+/// `varying` differ among the iterations.
+fn worth_saving(body: &Graph, carries: usize, varying: usize) -> Vec<Id> {
+    let mut varies = body.per_node(false);
+    let mut is_carried = body.per_node(false);
+    let mut saved = Vec::new();
+    for (id, node) in body.iter() {
+        if let Op::Input(number, _) = node.op {
+            varies[id] = number < varying;
+            is_carried[id] = number < carries;
+            continue;
+        }
+        varies[id] = node.operands.iter().any(|&operand| varies[operand]);
+        is_carried[id] =
+            (node.op.is_update() || matches!(node.op, Op::Reshape(_))) && is_carried[node.operands[0]];
+        // Reading it again would take a copy of the whole carry for each iteration.
+        let is_part_of_carry = body.reads_a_part(id) && is_carried[node.operands[0]];
+        if is_part_of_carry || (varies[id] && is_dear(&node.op)) {
+            saved.push(id);
+        }
+    }
+    saved
+}
+
 impl Tensor {
     /// The last carries and the stacked rows. `body` gives the next carries and then its rows, from the carries and a row of
     /// each stack.
     ///
-    /// For its gradient, the op also stacks each carry and each product. Those that nothing reads are pruned.
+    /// For its gradient, the op also stacks each carry, each product and each part that is read of a carry. Those that nothing reads are pruned.
     pub(crate) fn scanned(
         (length, reverse): (usize, bool),
         carries: &[Tensor],
@@ -33,14 +57,12 @@ impl Tensor {
         let types: Vec<&Type> = carries.iter().map(Tensor::ty).chain(&rows).collect();
         let mut traced = Traced::of("scan", &types, |x| body(&x[..carries.len()], &x[carries.len()..]));
         let (given, graph) = (traced.graph.outputs.len(), &mut traced.graph);
-        let mut varies = graph.per_node(false);
-        for (id, node) in graph.iter() {
-            let is_parameter = matches!(node.op, Op::Input(number, _) if number < types.len());
-            varies[id] = is_parameter || node.operands.iter().any(|&operand| varies[operand]);
-        }
-        let products = graph.iter().filter(|(id, node)| varies[*id] && is_dear(&node.op)).map(|(id, _)| id);
         let stacked: FxHashSet<_> = graph.outputs.iter().skip(carries.len()).collect();
-        let saved = graph.inputs()[..carries.len()].iter().copied().chain(products);
+        let saved = graph.inputs()[..carries.len()].iter().copied().chain(worth_saving(
+            graph,
+            carries.len(),
+            types.len(),
+        ));
         let saved: Vec<_> = saved.filter(|id| !stacked.contains(id)).collect();
         graph.outputs.extend(saved);
 
@@ -61,18 +83,6 @@ impl Tensor {
         let (name, types) = ("while_loop", Vec::from_iter(carries.iter().map(Tensor::ty)));
         let traced = [Traced::of(name, &types, |x| vec![continues(x)]), Traced::of(name, &types, body)];
         apply_pair(name, Op::While, carries, traced)
-    }
-
-    /// A call of a function without parameters. The gradient of a call that is a tuple keeps only its operands.
-    pub(crate) fn recomputed(mut traced: Traced) -> Outcome<Vec<Tensor>> {
-        let (count, operands) = (traced.graph.outputs.len(), traced.operands());
-        if let [only] = traced.graph.outputs[..] {
-            traced.graph.outputs.push(only);
-        }
-        let op = Op::Call(traced.function("recompute", &operands, 0)?);
-        let mut results = Tensor::apply_tuple(op, &Vec::from_iter(&operands))?;
-        results.truncate(count);
-        Ok(results)
     }
 
     /// `branch` is told whether it is the one for a true predicate.

@@ -35,6 +35,7 @@ pub(super) use taped;
 
 impl Tensor {
     /// The same value, through which no gradient flows.
+    #[track_caller]
     pub fn detach(&self) -> Tensor {
         // A function is differentiated only after it has been traced, so its body must say where gradients stop.
         let stop = || trace::record(&Op::StopGradient, [&self.node].into_iter());
@@ -42,7 +43,9 @@ impl Tensor {
     }
 
     /// Whether this is a float in the body of a function, through which a gradient may be taken later.
+    #[track_caller]
     pub(crate) fn is_traced(&self) -> bool {
+        trace::refuse_outside_its_body(&self.node);
         self.dtype().is_float() && trace::is_tracing()
     }
 

@@ -147,6 +147,9 @@ impl Tensor {
         let written = if accumulate {
             let dtype = if self.dtype() == DType::Bool { DType::I64 } else { self.dtype() };
             rows.cast(dtype).added_at(0, &places, &values.cast(dtype)).cast(self.dtype())
+        } else if places.numel() == 1 {
+            // This touches only that row, as a loop that fills an array needs.
+            Tensor::apply(Op::DynamicUpdate(0), &[&rows, &values, &places.reshaped(&[])])
         } else {
             let writers = Tensor::arange(rows.size(0)).last_writers(&places);
             let is_kept = writers.lt(lit(0)).spread(Axes::from([0]).complement(rows.rank()), rows.shape());

@@ -3,10 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::context::{self, Scope};
+use super::node::{IN_BODY, Node};
 use super::recorder::Frame;
-
-/// Set in the clock of each node of a body, which so comes after whatever any thread has recorded outside one.
-const IN_BODY: u64 = 1 << 63;
 
 /// While it lives, this thread records a body.
 pub struct Tracing {
@@ -50,6 +48,18 @@ pub fn frame_id() -> u64 {
 #[inline]
 pub fn is_tracing() -> bool {
     frame_id() != 0
+}
+
+/// A node of a body is of use only to the thread that is recording that body. Another would not know to record what its
+/// gradient needs, or to draw other numbers for each row.
+#[track_caller]
+#[inline]
+pub fn refuse_outside_its_body(node: &Node) {
+    assert!(
+        !node.is_in_a_body() || is_tracing(),
+        "a tensor of a closure that vmap, scan, while_loop, cond or recompute traces is used on another thread, or after the \
+         closure has returned. Use it only on the calling thread, and return what you need of it"
+    );
 }
 
 #[track_caller]

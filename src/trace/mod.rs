@@ -23,7 +23,7 @@ mod value;
 
 pub use capture::{Captured, capture};
 pub use evaluate::{only as evaluate_only, read, wait};
-pub use frame::{Tracing, frame_id, is_tracing, refuse_in_a_body};
+pub use frame::{Tracing, frame_id, is_tracing, refuse_in_a_body, refuse_outside_its_body};
 pub use generator::{Draws, Generator};
 pub use kind::{Kind, Signature};
 pub use node::Node;

@@ -18,6 +18,9 @@ pub type Producer = dyn Fn(&Type) -> Result<Literal> + Send + Sync;
 
 const BLANK: State = State::Pending(Work::Op(Operands::new_const()));
 
+/// Set in the clock of each node of a body, which so comes after whatever any thread has recorded outside one.
+pub(super) const IN_BODY: u64 = 1 << 63;
+
 /// About 200 MB.
 const MAX_SPARE: usize = 1 << 21;
 
@@ -138,6 +141,12 @@ impl Node {
                 return self.state.lock();
             }
         }
+    }
+
+    /// Whether it belongs to a traced function, and so has no value.
+    #[inline]
+    pub fn is_in_a_body(&self) -> bool {
+        self.clock >= IN_BODY
     }
 
     pub fn is_data_made_in_a_body(&self) -> bool {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::context::{self, Context, Scope};
 use super::node::{Producer, State, Work};
 use super::recorder::Nodes;
-use super::{Kind, Node, step, value};
+use super::{Kind, Node, refuse_outside_its_body, step, value};
 use crate::distributed::Request;
 use crate::ir::{Collective, Exchange, Op};
 use crate::types::{Error, Literal, Sharding, Site, Type};
@@ -35,6 +35,9 @@ pub fn scalar(bits: u64, ty: Type) -> Arc<Node> {
 #[track_caller]
 pub fn record_results<'a>(kind: &Arc<Kind>, operands: impl Nodes<'a>) -> Vec<Arc<Node>> {
     let site = Location::caller();
+    for operand in operands.clone() {
+        refuse_outside_its_body(operand);
+    }
     let (results, is_due) = context::with(|Context { recorder, .. }| {
         let (node, is_due) = recorder.push(kind, operands, None, site);
         if !kind.op.is_tuple() {
@@ -58,6 +61,7 @@ pub fn record_results<'a>(kind: &Arc<Kind>, operands: impl Nodes<'a>) -> Vec<Arc
 
 #[track_caller]
 pub fn collective(exchange: Exchange, operand: &Arc<Node>, request: &Arc<Request>) -> Arc<Node> {
+    refuse_outside_its_body(operand);
     let op = Op::Collective(Collective { exchange, ranks: request.ranks.clone() });
     let (mut kind, site) = (checked(Kind::new(op, once(&*operand.kind))), Location::caller());
     context::with(|Context { recorder, collectives, .. }| {
@@ -156,8 +160,10 @@ pub fn checked<T>(outcome: Result<T, String>) -> T {
     }
 }
 
+#[track_caller]
 #[inline]
 fn swept((node, is_due): (Arc<Node>, bool)) -> Arc<Node> {
+    refuse_outside_its_body(&node);
     if is_due {
         step::sweep(node.site);
     }

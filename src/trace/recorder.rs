@@ -56,16 +56,17 @@ impl Recorder {
         scalar: Option<u64>,
         site: Site,
     ) -> (Arc<Node>, bool) {
-        self.clock = 1 + operands.clone().fold(self.clock, |clock, operand| clock.max(operand.clock));
-        let node =
-            self.spare.node(kind, self.site.unwrap_or(site), self.clock, |blank| match (blank, scalar) {
-                (blank, Some(bits)) => *blank = State::Pending(Work::Scalar(bits)),
-                (State::Pending(Work::Op(own)), None) => {
-                    operands.for_each(|operand| own.push(operand.clone()))
-                }
-                _ => unreachable!("a blank node is an op"),
-            });
-        if self.frame.is_none() {
+        let clock = 1 + operands.clone().fold(self.clock, |clock, operand| clock.max(operand.clock));
+        let node = self.spare.node(kind, self.site.unwrap_or(site), clock, |blank| match (blank, scalar) {
+            (blank, Some(bits)) => *blank = State::Pending(Work::Scalar(bits)),
+            (State::Pending(Work::Op(own)), None) => operands.for_each(|operand| own.push(operand.clone())),
+            _ => unreachable!("a blank node is an op"),
+        });
+        // The caller refuses a node that has strayed from its body, which must leave no trace here.
+        if self.frame.is_some() {
+            self.clock = clock;
+        } else if !node.is_in_a_body() {
+            self.clock = clock;
             self.pending.push(Arc::downgrade(&node));
         }
         (node, self.pending.len() >= self.sweep_at.max(FIRST_SWEEP))

@@ -310,6 +310,5 @@ impl Batcher {
 
 /// Whether running it for a row that should not could do more than waste time.
 fn can_go_wrong(function: &Function) -> bool {
-    function.body.iter().any(|(_, node)| matches!(node.op, Op::Check(_) | Op::While(_)))
-        || function.body.callees().any(|callee| can_go_wrong(callee))
+    function.body.iter().any(|(_, node)| node.op.holds(&|op| matches!(op, Op::Check(_) | Op::While(_))))
 }

@@ -4,9 +4,11 @@ mod batch;
 mod batch_ops;
 mod checks;
 mod inline;
+mod outline;
 mod prune;
 
 pub use batch::batch;
 pub use checks::{Legend, bad_element, lower_checks, spoil_results_of_bad_data};
 pub use inline::inline;
+pub use outline::calls_between_collectives;
 pub use prune::prune;

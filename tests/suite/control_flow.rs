@@ -1,5 +1,7 @@
 //! `scan`, `while_loop` and `cond`.
 
+use std::panic::resume_unwind;
+
 use markstep::internals::{Op, pending_step};
 use markstep::parallel::{ReduceOp, spawn};
 use markstep::prelude::*;
@@ -268,5 +270,75 @@ fn a_scan_adds_to_the_gradient_of_a_table_in_place() {
     drop(pending);
     on_both(|| {
         assert_eq!(values(&gradient().sum(1).index_select(0, &Tensor::new([0, 1, 999]))), [0.0, 8.0, 4.0])
+    });
+}
+
+#[test]
+fn a_loop_in_a_branch_runs_only_for_the_rows_that_take_it() {
+    let doubled = |x: &Tensor| cond(&x.gt(0), || while_loop(x, |x| x.lt(10), |x| x * 2), || -x);
+    // Nor may an inner loop run on for a row whose outer one has ended.
+    let nested =
+        move |x: &Tensor| while_loop(x, |x| x.gt(0), |x| while_loop(&x, |x| x.lt(10), |x| x * 2) - 12);
+    within_a_minute(move || {
+        on_both(|| {
+            assert_eq!(values(&vmap(&Tensor::new([3f32, -1.0]), doubled)), [12.0, 1.0]);
+            assert_eq!(values(&vmap(&Tensor::new([-3f32, -1.0]), doubled)), [3.0, 1.0]);
+            let table = Tensor::new([[3f32, -1.0], [-2.0, -4.0]]);
+            assert_eq!(values(&vmap(&table, |row| vmap(row, doubled))), [12.0, 1.0, 2.0, 4.0]);
+            assert_eq!(values(&vmap(&Tensor::new([3f32, -1.0]), nested)), [0.0, -1.0]);
+            let ones = Tensor::ones(2);
+            assert_eq!(values(&jvp(&table.i(0), &ones, |x| vmap(x, doubled)).1), [4.0, -1.0]);
+            assert_eq!(vmap(&Tensor::zeros(0), doubled).to_vec::<f32>().unwrap(), [0.0; 0]);
+        })
+    });
+}
+
+#[test]
+fn a_while_loop_on_what_has_no_derivative_lets_a_gradient_pass_by() {
+    fn grown(x: &Tensor) -> Tensor {
+        while_loop(x, |x| x.lt(10), |x| x * 2)
+    }
+    type Function = fn(&Tensor) -> Tensor;
+    let functions: [Function; 4] = [
+        |x| grown(&x.detach()) * x,
+        |x| grown(&x.floor()) * x,
+        |x| grown(&cond(&x.gt(0), || (x.clone(), x.detach()), || (-x, x.detach())).1) * x,
+        |x| while_loop(&(x.clone(), x.detach()), |(_, y)| y.lt(10), |(x, y)| (x.sin(), y * 2)).1 * x,
+    ];
+    let transforms: [fn(Function, &Tensor) -> Tensor; 4] = [
+        |f, x| jit(f)(x),
+        |f, x| vmap(x, f),
+        |f, x| scan(&(), x, |(), x| ((), f(&x))).1,
+        |f, x| recompute(|| f(x)),
+    ];
+    on_interpreter(|| {
+        for (f, transform) in functions.into_iter().flat_map(|f| transforms.map(|it| (f, it))) {
+            assert_eq!(values(&grad(&Tensor::new([3f32]), |x| transform(f, x))), [12.0]);
+        }
+        assert!(panic_message(|| grad(&Tensor::new([3f32]), |x| vmap(x, grown))).contains("no reverse-mode"));
+    });
+}
+
+#[test]
+fn a_traced_tensor_is_refused_on_another_thread_and_after_its_closure() {
+    let elsewhere = |op: fn(&Tensor) -> Tensor| {
+        move |x: &Tensor| {
+            std::thread::scope(|scope| scope.spawn(|| op(x)).join()).unwrap_or_else(|it| resume_unwind(it))
+        }
+    };
+    let x = Tensor::new([3f32]);
+    on_interpreter(|| {
+        assert_eq!(values(&grad(&x, jit(|x: &Tensor| elsewhere(Tensor::detach)(x) * x))), [3.0]);
+        for op in
+            [Tensor::detach, Tensor::exp, |x: &Tensor| x.with_grad([x], |grad, _| [-grad])].map(elsewhere)
+        {
+            assert!(panic_message(|| vmap(&x, op)).contains("on another thread"));
+            assert!(panic_message(|| scan(&(), &x, |(), x| ((), op(&x)))).contains("on another thread"));
+        }
+        let escaped = std::sync::OnceLock::new();
+        let rows = vmap(&x, |x| escaped.get_or_init(|| x + 1).clone());
+        assert!(panic_message(|| escaped.get().unwrap() * 2).contains("after the closure has returned"));
+        mark_step().unwrap();
+        assert_eq!(values(&(rows + 1)), [5.0]);
     });
 }

@@ -230,23 +230,6 @@ fn a_late_failure_reaches_spawn() {
 }
 
 #[test]
-fn a_panic_in_a_rematerialised_backward_pass_leaves_the_generator_as_it_was() {
-    let next_draw = |panics: bool| {
-        markstep::seed(0);
-        let calls = std::sync::atomic::AtomicUsize::new(0);
-        let block = move |x: &Tensor| {
-            assert!(!panics || calls.fetch_add(1, std::sync::atomic::Ordering::Relaxed) == 0);
-            x.dropout(0.5)
-        };
-        let derivative =
-            || grad(&Tensor::ones(4), |x| markstep::remat(x.clone(), block).dropout(0.5).sum(..));
-        assert_eq!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(derivative)).is_err(), panics);
-        values(&Tensor::rand(4))
-    };
-    on_interpreter(|| assert_eq!(next_draw(true), next_draw(false)));
-}
-
-#[test]
 fn a_panic_in_a_closure_leaves_the_thread_as_it_was() {
     fn broken<T>() -> T {
         panic!("broken")
@@ -265,8 +248,13 @@ fn a_panic_in_a_closure_leaves_the_thread_as_it_was() {
         assert_eq!(value(&grad(&Tensor::new(3f64), |x| x * x)), 6.0);
         let report = runtime.recompiles().pop().unwrap();
         assert!(report.location.is_none_or(|it| it.line() >= line), "{report}");
-        // `remat` refuses to capture a tensor that a gradient is still being taken through.
-        _ = markstep::remat((), move |()| layer.weight.sum(..));
+        // A tape that was left open would keep the weight, and all that is computed from it.
+        let before = runtime.metrics().live_buffers;
+        for _ in 0..3 {
+            layer.weight = layer.weight.tanh();
+            mark_step().unwrap();
+        }
+        assert!(runtime.metrics().live_buffers <= before + 1);
     });
 }
 

@@ -1,7 +1,7 @@
 //! Long loops, long chains and wide steps.
 
 use markstep::prelude::*;
-use markstep::{Runtime, remat};
+use markstep::{Runtime, remat, scan};
 
 use crate::helpers::*;
 
@@ -154,4 +154,69 @@ fn inner_gradients_leave_no_trace_on_a_tensor_that_an_outer_one_watches() {
         model.square()
     });
     assert_eq!(on_interpreter(|| value(&derivative)), 6.0);
+}
+
+#[test]
+fn stacking_more_tensors_compiles_nothing_larger() {
+    on_xla(|runtime| {
+        for count in [256, 2_048, 5_000] {
+            let before = runtime.metrics().compiles;
+            let stacked = Tensor::stack((0..count).map(|number| Tensor::new([number as f32, 1.0])), 0);
+            assert_eq!(values(&stacked), Vec::from_iter((0..count).flat_map(|number| [number.into(), 1.0])));
+            let metrics = runtime.metrics();
+            assert!(metrics.compiles - before <= 3 && metrics.max_segment_inputs < 3 * 64, "{metrics:?}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "run by the_gradient_of_a_scan_that_fills_an_array_never_copies_it"]
+fn fills_arrays_in_scans() {
+    type Fill = fn(Tensor, &Tensor, Tensor) -> Tensor;
+    let fills: [Fill; 3] = [
+        |out, t, row| out.slice_update(0, t, &row.unsqueeze(0)),
+        |out, t, row| out.index_put([t], &row, false),
+        |out, t, row| out.slice_update(0, t, &(row * out.i(&(t - 1)).cos()).unsqueeze(0)),
+    ];
+    let gradient = |fill: Fill, rows: &Tensor| {
+        grad(rows, |rows| {
+            let steps = (Tensor::arange(rows.size(0)), rows.clone());
+            scan(&rows.zeros_like(), &steps, |out, (t, row)| (fill(out, &t, row.tanh()), ()))
+                .0
+                .square()
+                .sum(..)
+        })
+    };
+    for fill in fills {
+        let short = wave(0.0, &[6, 8]);
+        let unrolled = |rows: &Tensor| {
+            (0..6)
+                .fold(rows.zeros_like(), |out, t| fill(out, &Tensor::new(t), rows.i(t).tanh()))
+                .square()
+                .sum(..)
+        };
+        let expected = on_interpreter(|| values(&grad(&short, unrolled)));
+        on_xla(|_| assert_close(&gradient(fill, &short), &expected, 1e-5));
+        assert!(on_xla(|_| value(&gradient(fill, &wave(0.0, &[300, 8])).sum(..))).is_finite());
+    }
+}
+
+/// A copy at each iteration would make its time grow as the square of its length.
+#[test]
+fn the_gradient_of_a_scan_that_fills_an_array_never_copies_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = format!("--xla_dump_to={}", folder.path().display());
+    let (succeeded, errors) = outcome(subprocess("growth::fills_arrays_in_scans").env("XLA_FLAGS", flags));
+    assert!(succeeded, "{errors}");
+    let mut long_loops = 0;
+    for file in std::fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path()) {
+        if file.to_string_lossy().ends_with("after_optimizations.txt") {
+            let program = std::fs::read_to_string(file).unwrap();
+            let (inside_loops, _) = program.split_once("\nENTRY ").unwrap();
+            assert!(!inside_loops.contains("f32[300,8]{1,0} copy("), "{program}");
+            assert!(!program.contains("[300,300,8]"), "{program}");
+            long_loops += usize::from(program.contains(" while(") && program.contains("f32[300,8]"));
+        }
+    }
+    assert!(long_loops >= 3);
 }

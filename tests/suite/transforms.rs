@@ -69,8 +69,7 @@ fn a_derivative_reaches_what_any_transform_captures() {
         let w = w.clone();
         Arc::new(move |x| (x * &w).sin())
     };
-    // Outside a trace, `remat` refuses to capture one.
-    let inner = TRANSFORMS.into_iter().filter(|&it| it != Transform::Remat);
+    let inner = TRANSFORMS.into_iter();
     for chain in
         inner.flat_map(|it| [vec![it], vec![it, Transform::Vmap], vec![Transform::Remat, it, Transform::Jit]])
     {
@@ -300,4 +299,32 @@ fn a_layer_may_be_made_in_a_transform_to_hold_given_weights() {
     on_interpreter(|| {
         assert_eq!(values(&vmap(&Tensor::new([[[1f32, 2.0]], [[3.0, 4.0]]]), layer)), [3.0, 7.0])
     });
+}
+
+#[test]
+fn a_recomputed_closure_cannot_change_before_the_backward_pass() {
+    let scale = std::sync::Arc::new(std::sync::Mutex::new(3.0));
+    let gradient = grad(&Tensor::new(1f32), |x| {
+        let captured = scale.clone();
+        let y = remat(x.clone(), move |x| x.square() * *captured.lock().unwrap());
+        *scale.lock().unwrap() = 100.0;
+        y
+    });
+    assert_eq!(on_interpreter(|| value(&gradient)), 6.0);
+}
+
+#[test]
+fn a_recomputed_closure_may_hold_collectives() {
+    let job = succeeding(|world| {
+        let sum = |x: Tensor| world.all_reduce(x, markstep::parallel::ReduceOp::Sum);
+        let f = |x: &Tensor| {
+            let early = x.sin();
+            sum(sum(early.exp() * 2).cos()) * early
+        };
+        let x = Tensor::new([0.3f32, 0.7]) + world.rank() as f64;
+        let expected = values(&grad(&x, |x| f(x).sum(..)));
+        assert_close(&grad(&x, |x| markstep::recompute(|| f(x)).sum(..)), &expected, 1e-6);
+        assert_close(&grad(&x, |x| vmap(x, |x| remat(x.clone(), f)).sum(..)), &expected, 1e-6);
+    });
+    on_devices(|_| markstep::parallel::spawn(0..2, job)).unwrap();
 }

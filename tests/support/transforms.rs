@@ -114,9 +114,9 @@ impl Transform {
     }
 }
 
-/// `chain` is innermost first. Reverse mode cannot go through a `while_loop`, and a rule that `remat` makes is in that mode.
+/// `chain` is innermost first. Reverse mode cannot go through a `while_loop`.
 pub fn is_possible(chain: &[Transform]) -> bool {
-    !chain.iter().skip_while(|&&it| it != T::While).any(|it| matches!(it, T::Grad | T::Remat))
+    !chain.iter().skip_while(|&&it| it != T::While).any(|&it| it == T::Grad)
 }
 
 static XLA: LazyLock<Runtime> =

@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
 use crate::ir::{Function, Graph, Id, Node, Op};
+use crate::passes::flow::Flow;
 use crate::types::{DType, Type};
 
 /// Wider concatenations compile slowly, and their parts often repeat.
@@ -35,6 +36,15 @@ pub fn narrow_wide_ops(graph: &Graph, limit: usize) -> Cow<'_, Graph> {
             op => unpacked.entry(id).or_insert(packed_call(new, op, &operands, width))[0],
         }
     }))
+}
+
+/// Whether the node is one of a tree's widest concatenations, and joins only what is stored already. Each of those is a segment,
+/// so that they share one program. In one segment together, they would take time to compile for every operand.
+pub fn is_full_join(flow: &Flow, id: Id) -> bool {
+    let graph = flow.graph;
+    matches!(graph[id].op, Op::Concat(_))
+        && graph[id].operands.len() == MAX_OPERANDS
+        && flow.sources(id).all(|source| matches!(graph[source].op, Op::Input(..) | Op::Concat(_)))
 }
 
 fn concat(graph: &mut Graph, op: &Op, mut parts: Vec<Id>, width: usize) -> Id {
