@@ -32,7 +32,8 @@ fn not_started() -> Tensor {
     Tensor::from_slice::<u8>(&[], &[0])
 }
 
-/// Writes the model, the optimizer's state and this thread's random state to `path`.
+/// Writes the model, the optimizer's state and this thread's random state to `path`. If the optimizer steps several models, pass
+/// them all, as a tuple.
 #[track_caller]
 pub fn save_training(
     path: impl AsRef<Path>,

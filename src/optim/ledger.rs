@@ -119,7 +119,8 @@ impl<T: Clone + Default> Ledger<T> {
                 return matches.push(None);
             }
             let found = self.take_by_identity(&tensor.lineage, &mut is_taken);
-            if found.is_none() && (has_waiting_entries || tensor.lineage.goes_by_name()) {
+            let may_go_by_name = || has_waiting_entries || tensor.lineage.goes_by_name();
+            if found.is_none() && !self.entries.is_empty() && may_go_by_name() {
                 strangers.push(Stranger { position, name: path.name().into(), tensor: tensor.clone() });
             }
             matches.push(found);

@@ -41,6 +41,7 @@ pub use group::Group;
 pub use lbfgs::Lbfgs;
 pub use muon::{Muon, MuonRule};
 pub use optimizer::Optimizer;
+// Programs that implement a rule under this name need no change.
 #[doc(no_inline)]
 pub use rule::Rule as CustomRule;
 pub use rule::{Rule, Step};

@@ -85,9 +85,8 @@ impl Rule for MuonRule {
         Cow::Borrowed(if part == 1 && self.takes(parameter) { &[0] } else { parameter.shape })
     }
 
-    fn __unmatched_setting(&self, names: &[String]) -> Option<&'static str> {
-        let excluded = self.excluded.as_ref()?;
-        (!names.iter().any(|name| excluded.matches(name))).then_some("adamw_for")
+    fn __selection(&self) -> Option<(&'static str, &Names)> {
+        Some(("adamw_for", self.excluded.as_ref()?))
     }
 
     fn __coefficients(&self, settings: Settings) -> Vec<f64> {

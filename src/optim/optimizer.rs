@@ -203,6 +203,9 @@ impl<R: Rule> Optimizer<R> {
 
     #[track_caller]
     fn check_names(&self, model: &(impl Module + ?Sized)) {
+        if self.groups.is_empty() && self.rule.__selection().is_none() {
+            return;
+        }
         let floats = model.named_tensors().into_iter().filter(|(_, tensor)| tensor.dtype().is_float());
         let mut names = Vec::from_iter(floats.map(|(name, _)| name));
         // A resumed optimizer may know of other parts than this one.
@@ -219,7 +222,9 @@ impl<R: Rule> Optimizer<R> {
                 self.groups.len()
             );
         }
-        if let Some(setting) = self.rule.__unmatched_setting(&names) {
+        if let Some((setting, selected)) = self.rule.__selection()
+            && !names.iter().any(|name| selected.matches(name))
+        {
             panic!("step: {setting} matches no parameter; names are like {examples:?}");
         }
     }

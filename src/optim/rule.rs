@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::group::Names;
 use crate::tensor::Tensor;
 
 /// An update rule. [`Optimizer::custom`](super::Optimizer::custom) gives one of your own schedules, groups, master weights and
@@ -59,9 +60,9 @@ pub trait Rule: Clone + PartialEq + Send + Sync + 'static {
         Vec::new()
     }
 
-    /// The name of a setting of the rule that is meant for some parameters, and matches none of these.
+    /// A setting that is meant for some of the parameters, with its name.
     #[doc(hidden)]
-    fn __unmatched_setting(&self, _names: &[String]) -> Option<&'static str> {
+    fn __selection(&self) -> Option<(&'static str, &Names)> {
         None
     }
 }
