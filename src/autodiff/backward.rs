@@ -31,11 +31,11 @@ impl Recording {
         count: usize,
     ) -> Vec<Option<Tensor>> {
         let _site = trace::attribute_to_caller();
-        let mut gradients: Vec<Option<Tensor>> = vec![None; self.contents.marked];
+        let mut gradients: Vec<Option<Sum>> = vec![None; self.contents.marked];
         self.add_all(&mut gradients, outputs.into_iter());
         let varies = LazyCell::new(|| self.varying());
         for Entry { rule, operands, results } in self.contents.entries().rev() {
-            let mut take = |result| self.tape.number_of(result).and_then(|number| gradients[number].take());
+            let mut take = |result| Some(gradients[self.tape.number_of(result)?].take()?.finish());
             let is_watched = || {
                 SmallVec::<[bool; 8]>::from_iter(operands.iter().map(|it| self.tape.number_of(it).is_some()))
             };
@@ -77,15 +77,16 @@ impl Recording {
                         let Some(number) = self.tape.number_of(operand) else { continue };
                         // Adding in place keeps a loop over rows linear; padding each gradient would be quadratic.
                         match (op, &mut gradients[number]) {
-                            (Op::DynamicSlice { axis, .. }, Some(sum)) => {
-                                let added = Tensor::apply(op.clone(), &[sum, &operands[1]]) + &gradient;
-                                *sum = Tensor::apply(Op::DynamicUpdate(*axis), &[sum, &added, &operands[1]]);
+                            (Op::DynamicSlice { axis, .. }, Some(Sum { total, .. })) => {
+                                let wide = total.widened();
+                                let added =
+                                    Tensor::apply(op.clone(), &[&wide, &operands[1]]) + gradient.widened();
+                                *total =
+                                    Tensor::apply(Op::DynamicUpdate(*axis), &[&wide, &added, &operands[1]]);
                             }
-                            (Op::Gather(indexing), Some(sum))
-                                if matches!(sum.dtype(), DType::F32 | DType::F64) =>
-                            {
-                                *sum =
-                                    Tensor::apply(Op::ScatterAdd(*indexing), &[sum, &operands[1], &gradient]);
+                            (Op::Gather(indexing), Some(Sum { total, .. })) => {
+                                let operands = [&total.widened(), &operands[1], &gradient.widened()];
+                                *total = Tensor::apply(Op::ScatterAdd(*indexing), &operands);
                             }
                             (_, sum) => {
                                 if let Some(part) = rules::gradient(op, side, operands, result, &gradient) {
@@ -97,8 +98,7 @@ impl Recording {
                 }
             }
         }
-        gradients.truncate(count);
-        gradients
+        gradients.into_iter().take(count).map(|sum| sum.map(Sum::finish)).collect()
     }
 
     /// For each tensor on the tape, whether it can have a derivative. A tape also marks those that cannot, such as what a traced
@@ -130,7 +130,7 @@ impl Recording {
     }
 
     #[track_caller]
-    fn add_all<'a>(&self, sums: &mut [Option<Tensor>], parts: impl Iterator<Item = (&'a Tensor, Tensor)>) {
+    fn add_all<'a>(&self, sums: &mut [Option<Sum>], parts: impl Iterator<Item = (&'a Tensor, Tensor)>) {
         for (operand, part) in parts {
             if let Some(number) = self.tape.number_of(operand) {
                 add(&mut sums[number], operand, part);
@@ -139,15 +139,31 @@ impl Recording {
     }
 }
 
+/// The parts of one tensor's gradient so far. In half precision a total would stall after a few hundred, so it is kept in `f32`.
+#[derive(Clone)]
+struct Sum {
+    total: Tensor,
+    /// That of the tensor.
+    dtype: DType,
+}
+
+impl Sum {
+    #[inline]
+    fn finish(self) -> Tensor {
+        if self.dtype.is_half() { self.total.cast(self.dtype) } else { self.total }
+    }
+}
+
 #[track_caller]
 #[inline]
-fn add(sum: &mut Option<Tensor>, operand: &Tensor, part: Tensor) {
+fn add(sum: &mut Option<Sum>, operand: &Tensor, part: Tensor) {
     let fits = part.kind().has_type_of(operand.kind());
     require!(fits, [operand, part], "with_grad: a gradient must have its input's type");
-    *sum = Some(match sum {
-        Some(sum) => &*sum + part,
-        None => part,
-    });
+    match sum {
+        Some(Sum { total, dtype }) if dtype.is_half() => *total = total.widened() + part.widened(),
+        Some(Sum { total, .. }) => *total = &*total + part,
+        None => *sum = Some(Sum { dtype: part.dtype(), total: part }),
+    }
 }
 
 /// The arguments with those that `is_watched` marks on a new tape, in order.

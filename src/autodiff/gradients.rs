@@ -10,7 +10,8 @@ use crate::module::{Module, Path, Structure};
 use crate::tensor::{Tensor, lit};
 
 /// What [`value_and_grad`](crate::value_and_grad) returns and an optimizer consumes. A parameter that the loss
-/// does not reach has no entry. Accumulate over batches with `+=`, starting from `Gradients::default()`.
+/// does not reach has no entry. Accumulate over batches with `+=`, starting from `Gradients::default()`. A sum of
+/// half-precision gradients is `f32`, so that it does not stall.
 #[derive(Clone, Debug, Default)]
 pub struct Gradients(pub(super) IndexMap<CompactString, Tensor, FxBuildHasher>);
 
@@ -102,7 +103,7 @@ impl AddAssign for Gradients {
     fn add_assign(&mut self, other: Gradients) {
         for (name, gradient) in other.0 {
             match self.0.get_mut(&name) {
-                Some(sum) => *sum += gradient,
+                Some(sum) => *sum = sum.widened() + gradient.widened(),
                 None => drop(self.0.insert(name, gradient)),
             }
         }

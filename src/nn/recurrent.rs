@@ -124,7 +124,7 @@ macro_rules! layers {
             }
 
             /// As [`forward`](Self::forward), for sequences that end after `lengths`, as if they were packed. What follows an end
-            /// is not read, and its outputs are zeros. A length past the end of `x` gives NaN.
+            /// is not read, and its outputs are zeros. A length past the end of `x` is an [`Error::Data`](crate::Error::Data).
             #[track_caller]
             pub fn forward_padded(&self, x: &Tensor, lengths: &Tensor, state: Option<&$state>) -> (Tensor, $state) {
                 self.0.forward(x, Some(lengths), state)

@@ -276,3 +276,20 @@ fn the_mean_cross_entropy_has_the_derivatives_of_the_sum_over_its_count() {
         }
     });
 }
+
+#[test]
+fn half_precision_gradients_add_up_without_stalling() {
+    on_interpreter(|| {
+        let mut weight = Tensor::ones(2).cast(DType::BF16);
+        let uses: [fn(&Tensor) -> Tensor; 3] = [|w| w.sum(..), |w| w.i(0), |w| w.i(&Tensor::new(0))];
+        for used in uses {
+            let gradient = grad(&weight, |weight| (0..512).map(|_| used(weight).cast(DType::F32)).sum());
+            assert_eq!((gradient.dtype(), values(&gradient)[0]), (DType::BF16, 512.0));
+        }
+        let mut total = Gradients::default();
+        for _ in 0..512 {
+            total += value_and_grad(&mut weight, |weight| weight.sum(..)).1;
+        }
+        assert_eq!(values(&total[""]), [512.0; 2]);
+    });
+}
