@@ -2,6 +2,7 @@
 
 pub mod cpu;
 mod interpreter;
+mod loader;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 mod pjrt;

@@ -43,6 +43,7 @@ pub fn processes() -> Result<(usize, usize)> {
             unsafe extern "C" {
                 safe fn atexit(callback: extern "C" fn()) -> c_int;
             }
+            super::loader::stay_loaded();
             atexit(finalize);
         }
         if mpi::environment::threading_support() != Threading::Multiple {

@@ -49,19 +49,39 @@ fn assert_fails_saying(command: &mut Command, phrases: &[&str]) {
 
 #[test]
 #[ignore = "run by the next test"]
-fn prints_the_log_level_after_a_step() {
+fn computes_and_leaves_the_environment_alone() {
+    unsafe extern "C" {
+        static environ: *const *const std::ffi::c_char;
+    }
+    // SAFETY: no other thread of this process writes to it.
+    let environment = || (unsafe { environ }, Vec::from_iter(std::env::vars_os()));
+    let before = environment();
     computes_a_number();
-    eprintln!("the level is {:?}", std::env::var("TF_CPP_MIN_LOG_LEVEL").ok());
+    assert!(environment() == before, "the environment has changed");
 }
 
 #[test]
-fn the_process_is_tuned_only_if_the_settings_allow_it() {
-    for (setting, level) in [("on", "Some(\"2\")"), ("off", "None")] {
-        let mut command = subprocess("setup::prints_the_log_level_after_a_step");
-        let (passed, stderr) =
-            outcome(command.env_remove("TF_CPP_MIN_LOG_LEVEL").env("MARKSTEP_TUNE_PROCESS", setting));
-        assert!(passed && stderr.contains(&format!("the level is {level}")), "{stderr}");
-    }
+fn xla_is_quiet_unless_the_user_asks_and_the_environment_is_not_changed() {
+    let log = |setting: Option<(&str, &str)>| {
+        let mut command = subprocess("setup::computes_and_leaves_the_environment_alone");
+        let (passed, stderr) = outcome(command.env_remove("TF_CPP_MIN_LOG_LEVEL").envs(setting));
+        assert!(passed, "{stderr}");
+        stderr
+    };
+    on_xla(|_| ());
+    assert_eq!(log(None), "");
+    assert!(log(Some(("MARKSTEP_TUNE_PROCESS", "off"))).contains("cpu_device_count"));
+    assert!(log(Some(("TF_CPP_MIN_LOG_LEVEL", "0"))).contains("cpu_device_count"));
+}
+
+#[test]
+fn the_program_defines_no_function_of_the_c_library() {
+    let mut nm = Command::new("nm");
+    let exported =
+        nm.args(["--dynamic", "--defined-only"]).arg(std::env::current_exe().unwrap()).output().unwrap();
+    assert!(exported.status.success());
+    let exported = String::from_utf8(exported.stdout).unwrap();
+    assert!(!exported.contains("atexit") && !exported.contains("getenv"), "{exported}");
 }
 
 #[test]

@@ -1,9 +1,8 @@
-//! Changes to the whole process that make XLA quicker or quieter. None is made until a runtime's settings allow them.
+//! Changes that make XLA quicker or quieter. None is made until a runtime's settings allow them.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::cores::Core;
-use super::environment;
 
 static IS_ALLOWED: AtomicBool = AtomicBool::new(false);
 
@@ -15,15 +14,9 @@ fn is_allowed() -> bool {
     IS_ALLOWED.load(Ordering::Relaxed)
 }
 
-/// Keeps all but XLA's errors off the terminal, unless the user has chosen a level. Returns whether it did. Warnings go too, as
-/// the partitioner gives one at every compile.
-pub fn quieten_logs() -> bool {
-    const LEVEL: &str = "TF_CPP_MIN_LOG_LEVEL";
-    let does = is_allowed() && std::env::var_os(LEVEL).is_none();
-    if does {
-        environment::set(LEVEL, Some("2".as_ref()));
-    }
-    does
+/// Whether to keep XLA's notes off the terminal, which is so unless the user has chosen a level.
+pub fn should_quieten_logs() -> bool {
+    is_allowed() && std::env::var_os("TF_CPP_MIN_LOG_LEVEL").is_none()
 }
 
 pub fn leave_core(core: Core) {

@@ -4,10 +4,9 @@ use std::ffi::{c_char, c_int};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use libloading::Library;
-
-use super::statics;
 use super::sys::{self, Call, Handle, Struct};
+use crate::backend::cpu::tuning;
+use crate::backend::loader;
 use crate::types::Error;
 
 /// Sleeping and being woken take longer than a small program does, so a wait polls for this long first.
@@ -51,9 +50,11 @@ unsafe impl Sync for Api {}
 
 impl Api {
     pub fn load(path: &Path) -> Result<Api, String> {
+        // Warnings go too, as the partitioner gives one at every compile.
+        let only_errors = tuning::should_quieten_logs().then_some((c"TF_CPP_MIN_LOG_LEVEL", c"2"));
         // SAFETY: loading runs the library's initialisers; the user or the pinned hash vouches for the file.
         let library =
-            statics::kept_alive(|| unsafe { Library::new(path) }).map_err(|error| describe(&error))?;
+            unsafe { loader::load(path, only_errors.as_slice()) }.map_err(|error| describe(&error))?;
         let library = Box::leak(Box::new(library));
         // SAFETY: this is the signature that the PJRT API gives to the symbol.
         let get_api = unsafe { library.get::<unsafe extern "C" fn() -> *const sys::ApiHeader>("GetPjrtApi") }

@@ -13,6 +13,7 @@ use super::options::Compiler;
 use super::sys::{self, Handle};
 use super::{handlers, options};
 use crate::backend::cpu::{cores, environment, tuning};
+use crate::backend::loader;
 use crate::types::{Error, Result};
 
 const NEEDS_GPU: &str = "the memory fraction, preallocation and visible devices are settings for a GPU, and this is a \
@@ -81,7 +82,6 @@ impl Client {
         let mut plugins = PLUGINS.lock();
         let position = plugins.iter().position(|plugin| plugin.path == canonical).unwrap_or(plugins.len());
         if position == plugins.len() {
-            tuning::quieten_logs();
             let flags = environment::compiler_flags();
             let api = Box::leak(Box::new(Api::load(&canonical).map_err(unusable)?));
             // SAFETY: the call takes no arguments.
@@ -152,7 +152,9 @@ impl Client {
         let compiler = Compiler { platform, minor_version: api.minor_version, cuda_folder };
         let compile_options = options::encode(&compiler, None);
         let software = (&compiler.platform, version, api.minor_version, &plugin.identity, compile_options);
-        let identity = format!("{:?}", (software, kind, processor_features()));
+        // A compiled program holds the names of the kernels that it calls.
+        let kernels = is_pinned.then(loader::copy_id);
+        let identity = format!("{:?}", (software, kernels, kind, processor_features()));
         let visible = if is_pinned { cpu_devices } else { devices.len() };
         Ok(Client {
             api,

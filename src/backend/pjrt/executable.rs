@@ -10,10 +10,10 @@ use super::api::Failure;
 use super::buffer::Buffer;
 use super::client::Client;
 use super::event::Event;
-use super::options;
 use super::sys::{self, Handle, Struct};
+use super::{custom_calls, options};
 use crate::backend::cpu::kernels;
-use crate::backend::{Argument, Cursor, Executable, Launched, Program, Storage};
+use crate::backend::{Argument, Cursor, Executable, Launched, Program, Storage, loader};
 use crate::types::{Error, Literal, Result, Type};
 
 /// Counts the launches of collectives, which XLA tells apart by number. Holding the lock while one is queued gives
@@ -38,9 +38,10 @@ unsafe impl Sync for Loaded {}
 impl Loaded {
     pub fn compile(client: &'static Client, program: &Program) -> Result<Loaded, Failure> {
         let format = "hlo";
+        let hlo = custom_calls::with_own_names(&program.hlo);
         let code = Struct::new(sys::Program {
-            code: program.hlo.as_ptr(),
-            code_size: program.hlo.len(),
+            code: hlo.as_ptr(),
+            code_size: hlo.len(),
             format: format.as_ptr(),
             format_size: format.len(),
         });
@@ -148,7 +149,8 @@ impl Executable for Loaded {
         let mut launches = self.is_replicated.then(|| COLLECTIVES.lock());
         let launch_id = launches.as_deref_mut().map_or(0, |count| {
             *count = *count % i32::MAX + 1;
-            *count
+            // The CPU plugin would let two copies of markstep meet in one collective if their numbers were equal.
+            if self.client.is_cpu() { *count ^ loader::copy_id() as i32 } else { *count }
         });
         let permits: SmallVec<[_; 8]> = devices.iter().map(|&device| self.client.admit(device)).collect();
         let mut options = Struct::new(sys::ExecuteOptions {

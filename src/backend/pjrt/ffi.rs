@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::api::{Api, Failure};
+use super::custom_calls;
 use super::sys::{Handle, Struct, Version};
 use crate::backend::cpu::batch::Batch;
 use crate::backend::cpu::cores;
@@ -111,9 +112,10 @@ pub fn register<H: Handler>(api: &Api) -> Result<(), Failure> {
         null_mut()
     }
     let text = |text: &str| Text(text.as_ptr(), text.len());
+    let name = custom_calls::own_name(H::NAME);
     let mut registration = Registration {
         struct_size: size_of::<Registration>(),
-        target_name: text(H::NAME),
+        target_name: text(&name),
         handler: handler::<H>,
         platform_name: text("Host"),
         traits: 0,

@@ -5,6 +5,7 @@ mod api;
 mod buffer;
 mod client;
 mod client_options;
+mod custom_calls;
 mod donated;
 mod event;
 mod executable;
@@ -15,7 +16,6 @@ mod install;
 #[cfg(feature = "mpi")]
 mod key_values;
 mod options;
-mod statics;
 mod sys;
 
 use buffer::Buffer;

@@ -1,13 +1,14 @@
-//! The process's one client. The crate passes XLA no options, so ours go through `XLA_FLAGS`, which is read once.
+//! The process's one client. The crate passes XLA no options, so ours join the `XLA_FLAGS` that XLA sees, which it reads once.
 
-use std::ffi::OsString;
+use std::ffi::{CStr, CString};
 
 use parking_lot::Mutex;
 use xla::PjRtClient;
 
 use super::array;
 use super::convert::{computation, failure};
-use crate::backend::cpu::{environment, tuning};
+use crate::backend::cpu::tuning;
+use crate::backend::loader;
 use crate::hlo;
 use crate::ir::{Graph, Op, Reduction};
 use crate::types::{Error, Literal, Result};
@@ -16,6 +17,8 @@ const FLAGS: &str = "XLA_FLAGS";
 const KEEP_NAN: &str = "--xla_cpu_enable_fast_min_max=false";
 const ROUND_EVERY_OP: &str = "--xla_allow_excess_precision=false";
 const DEVICE_COUNT: &str = "--xla_force_host_platform_device_count";
+/// `xla::GetDebugOptionsFromFlags()`, whose library reads the flags.
+const FLAG_READER: &CStr = c"_ZN3xla24GetDebugOptionsFromFlagsEv";
 
 static CLIENT: Mutex<Option<PjRtClient>> = Mutex::new(None);
 
@@ -36,27 +39,21 @@ pub fn shared(devices: usize) -> Result<PjRtClient> {
 }
 
 fn start(devices: usize) -> Result<PjRtClient> {
-    if tuning::quieten_logs() {
+    if tuning::should_quieten_logs() {
         xla::set_min_log_level(xla::TfLogLevel::Warning);
     }
-    let theirs = std::env::var_os(FLAGS);
-    let mut flags = OsString::from(format!("{KEEP_NAN} {ROUND_EVERY_OP} {DEVICE_COUNT}={devices} "));
-    // The user's come last, so they win.
-    flags.extend(theirs.as_deref());
+    let ours = format!("{KEEP_NAN} {ROUND_EVERY_OP} {DEVICE_COUNT}={devices}");
+    let theirs = std::env::var_os(FLAGS).unwrap_or_default().into_encoded_bytes();
     // A value that is not a list of flags is the name of a file of them.
-    let names_file = theirs.as_ref().is_some_and(|theirs| {
-        theirs.as_encoded_bytes().trim_ascii_start().first().is_some_and(|&first| first != b'-')
-    });
-    if !names_file {
-        environment::set(FLAGS, Some(&flags));
+    if theirs.trim_ascii_start().first().is_none_or(|&first| first == b'-') {
+        // The user's come last, so they win.
+        let flags = CString::new([ours.as_bytes(), b" ", &theirs].concat()).expect("a variable holds no NUL");
+        loader::set_variable_for_library_of(FLAG_READER, c"XLA_FLAGS", flags);
     }
-    let client = PjRtClient::cpu().map_err(failure(Error::Plugin));
-    // Child processes and plugins must not inherit ours.
-    environment::set(FLAGS, theirs.as_deref());
-    let client = client?;
+    let client = PjRtClient::cpu().map_err(failure(Error::Plugin))?;
     if !maximum_keeps_nan(&client)? {
         return Err(Error::Config(format!(
-            "XLA has started with flags that make a maximum skip NaN. Run with {FLAGS}={KEEP_NAN}"
+            "XLA has started with flags that make a maximum skip NaN. Run with {FLAGS}=\"{ours}\""
         )));
     }
     Ok(client)

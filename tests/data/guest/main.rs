@@ -1,0 +1,3 @@
+fn main() {
+    guest::use_both_versions(64);
+}
