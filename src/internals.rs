@@ -113,7 +113,7 @@ pub fn count_gguf_tensors(mut bytes: &[u8]) -> Result<usize, String> {
 pub fn count_python_tensors(bytes: &[u8]) -> Option<std::io::Result<usize>> {
     let loaded =
         crate::checkpoint::python::read(&bytes[..bytes.len().min(32)], &mut std::io::Cursor::new(bytes));
-    Some(loaded?.map(|(tensors, _)| tensors.len()))
+    Some(loaded?.map(|loaded| loaded.tensors.len()))
 }
 
 /// Compiles and runs a serialized `HloModuleProto` on the CPU plugin, which is told nothing else of it.

@@ -56,6 +56,8 @@ fn download(model: &str, name: &str) -> Result<PathBuf> {
 
 pub fn model_config(model: &str) -> Result<serde_json::Value> {
     let file = model_file(model, "config.json")?;
-    serde_json::from_str(&encoding_rs::UTF_8.decode(&std::fs::read(&file)?).0)
-        .with_context(|| format!("{} is not valid JSON", file.display()))
+    let bytes = std::fs::read(&file)?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{} is not UTF-8; save it as that", file.display());
+    serde_json::from_str(&text).with_context(|| format!("{} is not valid JSON", file.display()))
 }

@@ -1,59 +1,25 @@
-//! Reads single files, and writes those of safetensors.
+//! Reads single files of any format, and writes those of safetensors.
 
-use std::collections::HashMap;
 use std::fs::{File, Metadata};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::time::SystemTime;
 
-use safetensors::Dtype;
-use safetensors::tensor::{Metadata as Header, TensorInfo, TensorView};
-
-use super::layout::{Entry, Layout, Loaded, MAX_HEADER_BYTES, tensor};
+use super::layout::{Entry, Layout, Loaded, check_memory, invalid, normalized};
 use super::names::error;
 use super::replace::replace;
-use super::{gguf, python};
+use super::{gguf, python, safetensors};
 use crate::tensor::Tensor;
-use crate::types::{DType, Error, Literal, Result, Type};
+use crate::types::{Error, Literal, Result};
 
-/// The metadata key of the format's version. Files from elsewhere have none.
-const VERSION_KEY: &str = "markstep_format";
-const VERSION: &str = "1";
 pub const CHANGED: &str = "it changed while it was being read; try again once it has been written";
-
-fn stored_dtype(dtype: DType) -> Dtype {
-    match dtype {
-        DType::Bool => Dtype::BOOL,
-        DType::U8 => Dtype::U8,
-        DType::I8 => Dtype::I8,
-        DType::I16 => Dtype::I16,
-        DType::I32 => Dtype::I32,
-        DType::U32 => Dtype::U32,
-        DType::I64 => Dtype::I64,
-        DType::U64 => Dtype::U64,
-        DType::F16 => Dtype::F16,
-        DType::BF16 => Dtype::BF16,
-        DType::F32 => Dtype::F32,
-        DType::F64 => Dtype::F64,
-    }
-}
 
 #[track_caller]
 pub fn write(path: &Path, tensors: Vec<(String, Tensor)>) -> Result<()> {
     Tensor::evaluate(tensors.iter().map(|(_, tensor)| tensor), "saving")?;
     let literals = tensors.iter().map(|(_, tensor)| tensor.read("saving")).collect::<Result<Vec<_>>>()?;
-    let views = tensors.iter().zip(&literals).map(|((name, _), literal)| {
-        let view =
-            TensorView::new(stored_dtype(literal.ty().dtype), literal.ty().shape.to_vec(), literal.bytes());
-        (name, view.expect("a literal's bytes fill its shape"))
-    });
-    // `format` tells Python's `transformers` that the layouts are PyTorch's.
-    let metadata = HashMap::from(
-        [(VERSION_KEY, VERSION), ("format", "pt")].map(|(key, value)| (key.into(), value.into())),
-    );
-    let serialize = |staged: &Path| {
-        safetensors::serialize_to_file(views, Some(metadata), staged).map_err(io::Error::other)
-    };
+    let named = tensors.iter().zip(&literals).map(|((name, _), literal)| (name.as_str(), &**literal));
+    let serialize = |staged: &File| safetensors::write(staged, named.collect());
     replace(path, serialize).map_err(|cause| error(path, format!("cannot write it: {cause}")))
 }
 
@@ -74,7 +40,11 @@ pub fn read(path: &Path) -> Result<Loaded> {
     let (start, before) = (SystemTime::now(), file.get_ref().metadata().map_err(unreadable)?);
     let metadata = |file: &BufReader<File>| file.get_ref().metadata().map_err(unreadable);
     let first = first_bytes(&mut file).map_err(unreadable)?;
-    if let Some(loaded) = python::read(&first, &mut file) {
+    check_memory(before.len()).map_err(unreadable)?;
+    // The length that a safetensors file starts with may spell another format's signature.
+    if !safetensors::is_start(&first)
+        && let Some(loaded) = python::read(&first, &mut file)
+    {
         if Stamp::of(&metadata(&file)?) != Stamp::of(&before) {
             return Err(error(path, CHANGED));
         }
@@ -90,15 +60,16 @@ pub fn read(path: &Path) -> Result<Loaded> {
     let named = |(entry, literal): (Entry, Result<Literal, String>)| {
         let stored = literal.map(|literal| match &entry.quantized {
             Some((format, shape)) => Tensor::from_blocks(*format, literal, shape),
-            None => tensor(literal),
+            None => Tensor::from_literal(normalized(literal)),
         });
         (entry.name, stored)
     };
-    Ok(by_name((layout.entries.into_iter().zip(literals).map(named).collect(), layout.metadata)))
+    let tensors = layout.entries.into_iter().zip(literals).map(named).collect();
+    Ok(by_name(Loaded { tensors, metadata: layout.metadata, packed: Vec::new() }))
 }
 
 fn by_name(mut loaded: Loaded) -> Loaded {
-    loaded.0.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    loaded.tensors.sort_unstable_by(|a, b| a.0.cmp(&b.0));
     loaded
 }
 
@@ -133,12 +104,13 @@ struct Contents {
 impl Contents {
     fn read(path: &Path, file: &mut BufReader<File>, first: Vec<u8>, len: u64) -> Result<Contents> {
         let unreadable = |cause| unreadable(path, cause);
+        file.rewind().map_err(unreadable)?;
         let layout = match first {
-            start if start.starts_with(gguf::MAGIC) => {
-                file.rewind().and_then(|()| gguf::layout(file, len)).map_err(unreadable)?
-            }
-            start => safetensors_layout(path, file, start, len)?,
+            start if start.starts_with(gguf::MAGIC) => gguf::layout(file, len),
+            start if safetensors::is_start(&start) => safetensors::layout(file, &start, len),
+            start => invalid(diagnose(&start)),
         };
+        let layout = layout.map_err(unreadable)?;
         let read = |entry: &Entry| {
             let mut literal = match entry.ty.clone() {
                 Ok(ty) => Literal::zeros(ty)?,
@@ -175,67 +147,17 @@ impl Contents {
     }
 }
 
-/// `bytes` are the file's first.
-fn safetensors_layout(
-    path: &Path,
-    file: &mut BufReader<File>,
-    mut bytes: Vec<u8>,
-    len: u64,
-) -> Result<Layout> {
-    let header_len = header_len(&bytes).ok_or_else(|| error(path, diagnose(&bytes)))?;
-    let truncated = || {
-        let cause = format!("its header does not account for its {len} bytes");
-        error(path, format!("it is truncated or has extra bytes: {cause}"))
-    };
-    let data_len = len.checked_sub(8 + header_len).ok_or_else(truncated)?;
-    bytes.resize(8 + header_len as usize, 0);
-    file.rewind().and_then(|()| file.read_exact(&mut bytes)).map_err(|cause| unreadable(path, cause))?;
-    let header: Header = serde_json::from_slice(&bytes[8..])
-        .map_err(|cause| error(path, format!("it is not a valid safetensors file ({cause})")))?;
-    if let Some(version) = header.metadata().as_ref().and_then(|metadata| metadata.get(VERSION_KEY))
-        && version != VERSION
-    {
-        let problem = format!("it has format version {version}, and this markstep reads up to {VERSION}");
-        return Err(error(path, format!("{problem}; upgrade markstep")));
-    }
-    if header.data_len() as u64 != data_len {
-        return Err(truncated());
-    }
-    // Parsing has checked that the tensors lie back to back, and fill their shapes.
-    let entry = |name: String| {
-        let info = header.info(&name).expect("the name is the header's");
-        Entry { start: (bytes.len() + info.data_offsets.0) as u64, ty: ty(info), quantized: None, name }
-    };
-    let entries = header.offset_keys().into_iter().map(entry).collect();
-    let metadata =
-        header.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.as_str().into()));
-    Ok(Layout { header: bytes, metadata: metadata.collect(), entries })
-}
-
-fn ty(info: &TensorInfo) -> Result<Type, String> {
-    let dtype = DType::ALL.into_iter().find(|&dtype| stored_dtype(dtype) == info.dtype);
-    let ty = Type::new(dtype.ok_or_else(|| format!("dtype {} is not supported", info.dtype))?, &info.shape);
-    ty.check_limits().map(|()| ty)
-}
-
 /// Whether the file starts as a safetensors file does.
 pub fn is_safetensors(path: &Path) -> bool {
     File::open(path)
         .and_then(|mut file| first_bytes(&mut file))
-        .is_ok_and(|bytes| header_len(&bytes).is_some())
+        .is_ok_and(|bytes| safetensors::is_start(&bytes))
 }
 
 /// Enough to tell what kind of file it is.
 fn first_bytes(file: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    file.take(32).read_to_end(&mut bytes).map(|_| bytes)
-}
-
-/// A file starts with the length of its header, which is a JSON object.
-fn header_len(start: &[u8]) -> Option<u64> {
-    let (len, header) = start.split_first_chunk()?;
-    let is_object = header.trim_ascii_start().first().is_none_or(|&first| first == b'{');
-    Some(u64::from_le_bytes(*len)).filter(|&len| is_object && len <= MAX_HEADER_BYTES)
+    file.take(64).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 /// Says what a file without a header most likely is.

@@ -92,7 +92,11 @@ impl Parser<'_> {
 
     fn text(&mut self) -> io::Result<String> {
         let len = self.count()?;
-        Ok(String::from_utf8_lossy(self.take(len)?).into())
+        let start = self.header.len();
+        match str::from_utf8(self.take(len)?) {
+            Ok(text) => Ok(text.into()),
+            Err(_) => invalid(format!("its string at byte {start} is not UTF-8")),
+        }
     }
 
     fn admit(&mut self, values: u64) -> io::Result<()> {

@@ -18,14 +18,11 @@ mod file;
 pub(crate) mod gguf;
 mod layout;
 mod names;
-mod numpy;
-mod pickle;
 pub(crate) mod python;
-mod pytorch;
 mod replace;
+mod safetensors;
 mod shards;
 mod training;
-mod view;
 mod weights;
 
 use std::path::Path;
@@ -53,8 +50,11 @@ pub fn load(path: impl AsRef<Path>, model: &mut (impl Module + ?Sized)) -> Resul
 /// The tensor of a file that holds only one, such as a `.npy` file.
 pub fn load_tensor(path: impl AsRef<Path>) -> Result<Tensor> {
     let path = path.as_ref();
-    match <[_; 1]>::try_from(shards::read(path)?.0) {
-        Ok([(_, stored)]) => stored.map_err(|why| names::error(path, why)),
+    let loaded = shards::read(path)?;
+    match <[_; 1]>::try_from(loaded.tensors) {
+        Ok([(_, stored)]) => {
+            layout::unpack(&loaded.packed).and(stored).map_err(|why| names::error(path, why))
+        }
         Err(all) => Err(names::error(path, format!("it holds {} tensors; open it with Weights", all.len()))),
     }
 }

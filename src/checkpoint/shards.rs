@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::file::{self, Stamp};
-use super::layout::Loaded;
+use super::layout::{Loaded, MAX_HEADER_BYTES, check_memory};
 use super::names::error;
 use crate::types::Result;
 
@@ -29,20 +29,33 @@ pub fn read(path: &Path) -> Result<Loaded> {
     let shards = listed(path)?;
     let stamp = |shard: &PathBuf| shard.metadata().ok().as_ref().map(Stamp::of);
     let stamps: Vec<_> = shards.iter().map(stamp).collect();
-    let loaded = shards.iter().map(|shard| file::read(shard)).collect::<Result<Vec<_>>>()?;
+    let bytes = shards.iter().filter_map(|shard| shard.metadata().ok()).map(|shard| shard.len()).sum();
+    check_memory(bytes).map_err(|cause| error(path, cause))?;
+    let mut all = Loaded::default();
+    for shard in &shards {
+        let loaded = file::read(shard)?;
+        all.tensors.extend(loaded.tensors);
+        all.metadata.extend(loaded.metadata);
+        all.packed.extend(loaded.packed);
+    }
     // Each shard is whole, but they could still be of different models.
     match shards.iter().zip(stamps).find(|(shard, before)| stamp(shard) != *before) {
         Some((shard, _)) => Err(error(shard, file::CHANGED)),
-        None => {
-            let (tensors, metadata): (Vec<_>, Vec<_>) = loaded.into_iter().unzip();
-            Ok((tensors.concat(), metadata.into_iter().flatten().collect()))
-        }
+        None => Ok(all),
     }
 }
 
 fn listed(index: &Path) -> Result<BTreeSet<PathBuf>> {
-    let bytes = std::fs::read(index).map_err(|cause| error(index, format!("cannot read it: {cause}")))?;
-    let json: serde_json::Value = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
+    let unreadable = |cause| error(index, format!("cannot read it: {cause}"));
+    if index.metadata().map_err(unreadable)?.len() > MAX_HEADER_BYTES {
+        return Err(error(index, format!("it is past the limit of {MAX_HEADER_BYTES} bytes for an index")));
+    }
+    let bytes = std::fs::read(index).map_err(unreadable)?;
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(error(index, format!("it is not {}; save it as UTF-8", encoding.name())));
+    }
+    let json: serde_json::Value = serde_json::from_str(&text)
         .map_err(|cause| error(index, format!("it is not valid JSON: {cause}")))?;
     let shards: Option<BTreeSet<&str>> =
         json["weight_map"].as_object().and_then(|map| map.values().map(|shard| shard.as_str()).collect());

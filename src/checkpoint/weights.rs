@@ -1,10 +1,11 @@
 //! Named tensors from disk, and matching them to a model.
 
 use std::path::{Path, PathBuf};
+use std::sync::Weak;
 
 use indexmap::IndexMap;
 
-use super::layout::{Metadata, Stored};
+use super::layout::{self, Loaded, Metadata, Stored, Unpack};
 use super::names::{RESERVED, error};
 use super::shards;
 use crate::module::{self, Module};
@@ -31,6 +32,7 @@ pub struct Weights {
     path: PathBuf,
     tensors: IndexMap<String, Stored>,
     metadata: Metadata,
+    packed: Vec<Weak<Unpack>>,
     /// Names that two tensors were given.
     clashes: Vec<String>,
     allows_missing: bool,
@@ -41,11 +43,11 @@ impl Weights {
     /// Reads a file of safetensors, GGUF, PyTorch or NumPy, an index of shards (`*.json`), or a model's folder. markstep's own
     /// training state is left out. GGUF's blocks give [quantized](Tensor::quantize) tensors.
     ///
-    /// Nothing in a PyTorch file is run. Its nested dictionaries give dotted names, such as `state_dict.fc.weight`, and its
-    /// numbers and strings are [`metadata`](Weights::metadata).
+    /// Nothing in a PyTorch file is run. Its nested dictionaries, lists and objects give dotted names, such as
+    /// `state_dict.fc.weight`, and whatever is no tensor or array is in the [`metadata`](Weights::metadata).
     ///
-    /// A tensor of a dtype that markstep lacks, such as `F8_E4M3`, has a name but no value: it can be renamed,
-    /// dropped or left over, and [`get`](Weights::get), [`iter`](Weights::iter) and [`map`](Weights::map) skip it.
+    /// A tensor of a dtype that markstep lacks, such as `F8_E4M3`, is among the [`names`](Weights::names) but has no value. It
+    /// can be renamed, dropped or left over, and is an error if a model asks for it.
     pub fn open(path: impl AsRef<Path>) -> Result<Weights> {
         let mut weights = Weights::open_with_state(path.as_ref())?;
         weights.take_state();
@@ -53,9 +55,10 @@ impl Weights {
     }
 
     pub(super) fn open_with_state(path: &Path) -> Result<Weights> {
-        let (tensors, metadata) = shards::read(path)?;
+        let Loaded { tensors, metadata, packed } = shards::read(path)?;
         let empty = Weights {
             metadata,
+            packed,
             path: path.into(),
             tensors: IndexMap::new(),
             clashes: Vec::new(),
@@ -90,6 +93,11 @@ impl Weights {
         self.tensors.contains_key(name)
     }
 
+    /// The names of all tensors, even those that markstep cannot hold.
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
     /// The tensor with this name, or an error that says why there is none.
     pub fn require(&self, name: &str) -> Result<&Tensor> {
         let stored =
@@ -102,7 +110,7 @@ impl Weights {
         self.tensors.get(name)?.as_ref().ok()
     }
 
-    /// All names and tensors.
+    /// The tensors that markstep can hold, with their names.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
         let held =
             self.tensors.iter().filter_map(|(name, stored)| Some((name.as_str(), stored.as_ref().ok()?)));
@@ -153,6 +161,7 @@ impl Weights {
     pub fn load_into(mut self, model: &mut (impl Module + ?Sized)) -> Result<()> {
         let wanted = self.check(model)?;
         self.tensors.retain(|name, _| wanted.contains_key(name));
+        layout::unpack(&self.packed).map_err(|why| error(&self.path, why))?;
         for (name, stored) in &mut self.tensors {
             if let Ok(tensor) = stored {
                 *tensor = tensor.cast(wanted[name].dtype());

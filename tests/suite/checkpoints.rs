@@ -1,5 +1,6 @@
 //! Saving, resuming, and files as they are really published.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
@@ -171,6 +172,53 @@ fn a_checkpoint_of_format_1_resumes() {
     });
 }
 
+/// One scalar, under a name that makes the header `header_len` bytes long.
+fn with_header_of(header_len: usize, path: &Path) -> BTreeMap<String, Tensor> {
+    let named = |len: usize| BTreeMap::from([("n".repeat(len), Tensor::new(3f32))]);
+    let stored_len = || u64::from_le_bytes(*fs::read(path).unwrap().first_chunk().unwrap()) as usize;
+    checkpoint::save(path, &named(8)).unwrap();
+    let model = named(8 + header_len - stored_len());
+    checkpoint::save(path, &model).unwrap();
+    assert_eq!(stored_len(), header_len);
+    model
+}
+
+#[test]
+fn a_model_whose_names_outgrow_the_header_of_safetensors_loads_again() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    on_interpreter(|| {
+        // It is past 100 MB, and also spells the signature of a zip archive.
+        let mut model = with_header_of(u32::from_le_bytes(*b"PK\x05\x06") as usize, file.path());
+        model.values_mut().for_each(|tensor| *tensor = Tensor::new(0f32));
+        checkpoint::load(file.path(), &mut model).unwrap();
+        assert_eq!(Vec::from_iter(model.values().map(value)), [3.0]);
+
+        with_header_of(1000, file.path());
+        assert_eq!(safetensors::SafeTensors::deserialize(&fs::read(&file).unwrap()).unwrap().len(), 1);
+    });
+}
+
+#[test]
+fn a_file_past_a_limit_is_refused_before_it_is_read() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, [&200_000_000u64.to_le_bytes()[..], b"{\"weight\":"].concat()).unwrap();
+    file.as_file().set_len(200_000_008).unwrap();
+    assert!(failure(Weights::open(&file)).contains("past the limit of 100000000 bytes"));
+
+    // Each tensor would fit. The file is sparse, so it takes no room.
+    let tensor = |number: u64| {
+        let offsets = [number << 30, (number + 1) << 30];
+        (
+            number.to_string(),
+            serde_json::json!({ "dtype": "U8", "shape": [1 << 30], "data_offsets": offsets }),
+        )
+    };
+    let header = serde_json::Value::from_iter((0..8192).map(tensor)).to_string();
+    write_raw(file.path(), &header, &[]);
+    file.as_file().set_len(8 + header.len() as u64 + (8192 << 30)).unwrap();
+    assert!(failure(Weights::open(&file)).contains("this machine has"));
+}
+
 #[test]
 fn every_dtype_round_trips() {
     on_interpreter(|| {
@@ -236,6 +284,10 @@ fn an_index_may_have_a_byte_order_mark_and_relative_paths() {
             checkpoint::load(folder.path(), &mut model).unwrap();
             assert_eq!(model.each_ref().map(value), [1.0, 2.0, 3.0]);
         }
+        fs::write(&index, b"{\"weight_map\": {\"0\": \"caf\xe9\"}}").unwrap();
+        assert!(failure(Weights::open(&index)).contains("not UTF-8"));
+        fs::File::create(&index).unwrap().set_len(1 << 30).unwrap();
+        assert!(failure(Weights::open(&index)).contains("past the limit"));
         for shard in ["../a", "more/../../a", "..\\a", folder.path().join("a").to_str().unwrap(), ".", ""] {
             fs::write(&index, serde_json::json!({"weight_map": {"0": shard}}).to_string()).unwrap();
             assert!(failure(Weights::open(&index)).contains("not a file in the index's folder"), "{shard}");
@@ -339,7 +391,7 @@ fn a_bad_file_is_refused_with_its_cause() {
 }
 
 #[test]
-#[ignore = "run and killed by a_kill_during_a_save_loses_nothing"]
+#[ignore = "run and killed by the next test"]
 fn saves_again_and_again() {
     if let Some(path) = std::env::var_os("CHECKPOINT") {
         (0..1_000).for_each(|round| checkpoint::save(&path, &Tensor::full(1 << 20, round)).unwrap());
@@ -347,7 +399,7 @@ fn saves_again_and_again() {
 }
 
 #[test]
-fn a_kill_during_a_save_loses_nothing() {
+fn a_kill_during_a_save_loses_nothing_and_the_next_save_cleans_up() {
     for delay in [0, 3, 7, 12] {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("model.safetensors");
@@ -364,6 +416,10 @@ fn a_kill_during_a_save_loses_nothing() {
         saver.wait().unwrap();
         let stored = Weights::open(&path).unwrap().get("").unwrap().to_vec::<i32>().unwrap();
         assert!(stored.len() == 1 << 20 && stored.iter().all(|&round| round == stored[0]));
+
+        on_interpreter(|| checkpoint::save(&path, &Tensor::new(0))).unwrap();
+        let holds_data = |entry: &fs::DirEntry| entry.metadata().unwrap().len() > 0;
+        assert_eq!(fs::read_dir(&folder).unwrap().map(Result::unwrap).filter(holds_data).count(), 1);
     }
 }
 

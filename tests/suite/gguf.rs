@@ -82,6 +82,7 @@ fn a_truncated_or_hostile_file_is_refused_with_its_cause() {
         (changed(24, &huge), "truncated"),
         (changed(place(b"test.count"), &[99]), "unknown type 99"),
         (changed(place(b"test.words") + 8, &huge), "past the limit"),
+        (changed(place(b"test.count") - 1, &[0xff]), "not UTF-8"),
         (changed(tensor, &[200]), "200 axes"),
         (changed(tensor + 4, &huge), "too large"),
         (changed(tensor + 4, &[1]), "not whole blocks"),
