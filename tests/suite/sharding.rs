@@ -287,7 +287,7 @@ fn a_spec_or_a_mesh_that_does_not_fit_is_refused() {
 }
 
 #[test]
-fn ops_that_move_elements_along_a_split_axis_are_right() {
+fn ops_are_right_along_their_split_axes() {
     let slice_of_padding = "%x = input number=0 : f32[2]
         %split = shard %x parts=2 devices=0,1 : f32[2]
         %fill = constant value=7.0 : f32[]
@@ -318,7 +318,13 @@ fn ops_that_move_elements_along_a_split_axis_are_right() {
         %rows = constant value=3 : i32[3]
         %updates = slice %split axis=0 start=1 stride=1 : f32[3, 5]
         %y = scatter_max %split %rows %updates axis=0 batch=0 : f32[4, 5]";
-    let runtime = runtime(BackendKind::Pjrt, |it| (it.cpu_devices, it.rewrite) = (4, RewriteLevel::Off));
+    let product_over_two_axes = "%x = input number=0 : f32[2]
+        %vector = shard %x parts=2 devices=1,2,4,7,9,10,0,3,5,6,8,11 : f32[2]
+        %m = input number=1 : f32[2, 2]
+        %matrix = shard %m parts=2,2 devices=1,2,4,0,6,8,7,9,10,3,5,11 : f32[2, 2]
+        %product = dot %vector %matrix lhs=0 rhs=1 : f32[2]
+        %y = shard %product parts=2 devices=1,2,4,7,9,10,0,3,5,6,8,11 : f32[2]";
+    let runtime = runtime(BackendKind::Pjrt, |it| (it.cpu_devices, it.rewrite) = (12, RewriteLevel::Off));
     for text in [
         slice_of_padding,
         update_past_the_end,
@@ -326,6 +332,7 @@ fn ops_that_move_elements_along_a_split_axis_are_right() {
         grouped_convolution,
         split_window,
         uneven_scatter,
+        product_over_two_axes,
     ] {
         let graph: Graph = format!("{text}\nreturn %y").parse().unwrap();
         let counting = |ty: &Type| {

@@ -66,7 +66,7 @@ pub const THEMES: &[&[Kind]] = &[
     &[K::Algebra, K::Algebra, K::Algebra, K::Ring, K::Ring, K::Shift, K::Select, K::Convert, K::Broadcast],
     &[K::Dot, K::Dot, K::Conv, K::Reduce, K::Ring, K::Transpose, K::Reshape, K::Slice, K::Reverse, K::Pad],
 ];
-/// Lists in which the ops that communicate on a mesh are frequent.
+/// Lists in which the ops that communicate on a mesh are frequent. Only the last has control flow.
 #[rustfmt::skip]
 pub const MESH_THEMES: &[&[Kind]] = &[
     EVERY_KIND,

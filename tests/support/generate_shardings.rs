@@ -67,9 +67,9 @@ impl Generator<'_> {
         Mesh::on(devices, NAMES.into_iter().zip(grid.iter().copied())).unwrap()
     }
 
-    /// `program`, often inside a loop or a branch, with sharded inputs and with constraints on none, some or all of its values.
+    /// `program`, with sharded inputs and with constraints on none, some or all of its values.
     pub fn spread(&mut self, program: &Program, mesh: &Mesh) -> Sharded {
-        let mut program = if self.below(4) == 3 { self.enclosed(program) } else { program.clone() };
+        let mut program = program.clone();
         let eighths = self.pick(&[0, 1, 2, 4, 8]);
         program.graph = self.constrained(&program.graph, mesh, eighths);
         let shardings = program.inputs.iter().map(|input| self.sharding(mesh, input.ty())).collect();
@@ -118,7 +118,7 @@ impl Generator<'_> {
     }
 
     /// The whole of `program` as a branch that is taken, or as the body of a scan whose last iteration has its inputs.
-    fn enclosed(&mut self, program: &Program) -> Program {
+    pub fn enclosed(&mut self, program: &Program) -> Program {
         let is_given = |op: &Op| matches!(op, Op::Input(..) | Op::Scalar(..));
         let body = program.graph.map_nodes(|new, id, renamed| match &program.graph[id] {
             node if is_given(&node.op) => new.push_input(node.ty.clone()),

@@ -9,7 +9,7 @@ use super::generate_ops::MESH_THEMES;
 use super::generate_shardings::{DEVICES, MESH_SIZES, Sharded};
 use super::oracle::expose_inexact_ops;
 use super::packs::{Coverage, check, check_pack, unpack};
-use super::properties::runtime;
+use super::properties::{Match, agree, runtime};
 
 /// A program for a mesh compiles more slowly, so its pack is smaller.
 const PROGRAMS: usize = 16;
@@ -42,18 +42,25 @@ impl Pack {
             _ => (Values::Any, &*EXACT_XLA),
         };
         let mesh = runtime.enter(|| choices.mesh());
-        let plain = Vec::from_iter(sources[..PROGRAMS].iter().map(|bytes| program(bytes, values)));
+        // Without control flow, nothing but XLA orders the collectives.
+        let is_straight = choices.below(4) == 3;
+        let plain =
+            Vec::from_iter(sources[..PROGRAMS].iter().map(|bytes| program(bytes, values, is_straight)));
         let spread = |(program, bytes): (&Program, &[Vec<u8>])| {
-            Generator::new(&bytes.concat(), values).spread(program, &mesh)
+            let bytes = bytes.concat();
+            let mut generator = Generator::new(&bytes, values);
+            let program =
+                if !is_straight && generator.below(4) == 3 { &generator.enclosed(program) } else { program };
+            generator.spread(program, &mesh)
         };
         let sharded = plain.iter().zip(sources[PROGRAMS + 1..].chunks(3)).map(spread).collect();
         Pack { values, runtime, plain, sharded }
     }
 }
 
-fn program(bytes: &[u8], values: Values) -> Program {
+fn program(bytes: &[u8], values: Values, is_straight: bool) -> Program {
     let mut generator = Generator::new(bytes, values);
-    generator.kinds = generator.pick(MESH_THEMES);
+    generator.kinds = generator.pick(&MESH_THEMES[..MESH_THEMES.len() - usize::from(is_straight)]);
     generator.sizes = MESH_SIZES;
     let mut program = generator.step();
     if values == Values::Any {
@@ -69,7 +76,14 @@ pub fn sharded_equals_the_interpreter(bytes: &[u8]) -> Coverage {
     for program in &sharded {
         whole.append(program);
     }
-    check_pack(&plain, values, &whole.run(runtime)).unwrap_or_else(|(index, error)| {
+    let actual = whole.run(runtime);
+    // A run costs little beside its compile, and the devices' threads may race.
+    for _ in 0..2 {
+        let is_same =
+            whole.run(runtime).iter().zip(&actual).all(|(again, first)| agree(again, first, Match::Bits));
+        assert!(is_same, "two runs differ, of\n{whole}");
+    }
+    check_pack(&plain, values, &actual).unwrap_or_else(|(index, error)| {
         let (plain, sharded) = (&plain[index], &sharded[index]);
         let alone = if check(plain, values, &sharded.run(runtime)).is_err() { "also" } else { "not" };
         panic!("{error}, {alone} when run alone, in\n{}\nwhich ran as\n{sharded}", plain.graph)

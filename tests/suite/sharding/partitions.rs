@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use markstep::parallel::Mesh;
 use markstep::prelude::*;
-use markstep::{Combine, Order, fft, linalg, scan};
+use markstep::{Combine, Order, fft, linalg};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::helpers::*;
 use crate::properties::for_any_bytes;
@@ -46,20 +47,14 @@ fn a_scatter_on_a_mesh_of_two_axes_keeps_its_base() {
 }
 
 #[test]
-fn the_gradient_of_gathers_is_the_same_for_every_spec() {
-    let specs: [&[&str]; 4] = [&["p+q"], &["p", "q"], &["q", "p"], &["_", "q"]];
-    let gradient = |x: &Tensor, indices: &Tensor| {
-        let loss = |x: &Tensor| x.gather(1, indices).square().sum(..) + x.gather(0, indices).sin().sum(..);
-        values(&grad(x, loss))
-    };
+fn the_gradient_of_a_gather_adds_to_another_on_a_mesh_of_two_axes() {
     on_devices(|_| {
-        let x = wave(0.0, &[4, 4]);
-        let indices = Tensor::new([[3i64, 1, 1, 0], [0, 0, 2, 3], [2, 3, 1, 1], [1, 2, 0, 3]]);
-        let expected = Tensor::new(&gradient(&x, &indices)[..]);
-        for (of_x, of_indices) in specs.iter().zip(specs.iter().cycle().skip(1)) {
-            let actual = gradient(&x.shard(&square(), of_x), &indices.shard(&square(), of_indices));
-            assert_close(&expected, &actual, 1e-6);
-        }
+        let mesh = square();
+        let tens = Tensor::from_slice(&[10f32; 16], [4, 4]).shard(&mesh, &["p+q"]);
+        let indices = Tensor::new([[0i64, 1, 2, 3]; 4]).shard(&mesh, &["p", "q"]);
+        let ones = Tensor::from_slice(&[1f32; 16], [4, 4]).shard(&mesh, &["p", "q"]);
+        let loss = |x: &Tensor| (x.gather(1, &indices) * &ones).sum(..) + (x * &tens).sum(..);
+        assert_close(&grad(&wave(0.0, &[4, 4]), loss), &[11.0; 16], 0.0);
     });
 }
 
@@ -80,20 +75,6 @@ fn a_nan_on_one_device_wins_as_it_does_on_a_single_device() {
             let actual = results(&x.shard(&line(), &["p"]));
             assert!(actual[0].is_nan() && actual[1].is_nan(), "{dtype}: {actual:?}");
             assert_close(&Tensor::new(&actual[..]), &results(&x), 0.0);
-        }
-    });
-}
-
-#[test]
-fn a_product_is_right_when_its_operands_split_the_sum_over_different_axes() {
-    on_devices(|_| {
-        let mesh = Mesh::new([("p", 2), ("q", 3), ("r", 1)]).unwrap();
-        let x = wave(0.0, &[6]);
-        let matrix = wave(1.0, &[6, 6]);
-        let expected = values(&matrix.matmul(&x));
-        for spec in [["q", "p"], ["p", "q"]] {
-            let product = matrix.shard(&mesh, &spec).matmul(&x.shard(&mesh, &[]));
-            assert_close(&product, &expected, 1e-6);
         }
     });
 }
@@ -124,26 +105,14 @@ fn factorizations_and_transforms_take_any_split() {
 }
 
 #[test]
-fn independent_loops_that_communicate_neither_crash_nor_hang() {
-    let results = |rows: &[Tensor; 4]| {
-        let run = |rows: &Tensor| {
-            let step = |state: Tensor, row: Tensor| {
-                let branches = [1.0, 2.0, 3.0].map(|scale| ((&state + &row) * scale).sin().softmax(0));
-                (&branches[0] + &branches[1] * &branches[2], ())
-            };
-            scan(&rows.i(0), rows, step).0.square().sum(0)
-        };
-        values(&Tensor::cat(rows.each_ref().map(run), 0))
-    };
+fn collectives_inside_and_beside_a_loop_never_overlap() {
+    // Whether they can depends on how XLA happens to share buffers. In this pack they did, in one run of a few, and crashed.
+    let bytes =
+        Vec::from_iter((0..32u64).flat_map(|word| xxh3_64_with_seed(&word.to_le_bytes(), 46).to_le_bytes()));
     within_a_minute(move || {
-        on_devices(|_| {
-            let rows = [64, 72, 80, 88].map(|width| wave(0.0, &[4, 32, width]));
-            let expected = Tensor::new(&results(&rows)[..]);
-            let rows = rows.map(|it| it.shard(&line(), &["_", "p"]));
-            for _ in 0..10 {
-                assert_close(&expected, &results(&rows), 1e-5);
-            }
-        });
+        for _ in 0..8 {
+            sharded_equals_the_interpreter(&bytes);
+        }
     });
 }
 
