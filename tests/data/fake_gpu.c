@@ -1,12 +1,23 @@
 // A PJRT plugin with one device that can run nothing. It prints what it is asked, as the header's types read it.
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "pjrt_c_api.h"
 
 static PJRT_Device* const devices[1];
 
+static void destroy(void) {
+  fprintf(stderr, "a static was destroyed\n");
+}
+
+// As the constructor of a C++ static does.
+__attribute__((constructor)) static void construct(void) {
+  atexit(destroy);
+}
+
 static PJRT_Error* initialize(PJRT_Plugin_Initialize_Args* args) {
+  atexit(destroy);
   fprintf(stderr, "initialize\n");
   return NULL;
 }

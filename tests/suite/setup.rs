@@ -202,7 +202,8 @@ fn starts_three_runtimes() {
 pub fn fake_gpu_and_driver(folder: &Path) -> PathBuf {
     for (source, library) in [("fake_gpu.c", "fake_gpu.so"), ("fake_driver.c", "libcuda.so.1")] {
         let mut cc = Command::new("cc");
-        cc.args(["-shared", "-fPIC"])
+        // Bound at once, their tables of imports are read-only, as the CPU plugin's is not.
+        cc.args(["-shared", "-fPIC", "-Wl,-z,relro,-z,now"])
             .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(source));
         cc.arg("-I").arg(cpu_plugin_folder().join("include")).arg("-o").arg(folder.join(library));
         assert!(cc.status().unwrap().success());
@@ -261,6 +262,15 @@ fn the_processes_of_a_machine_share_out_its_gpus() {
         let outcome = outcome(ask_for_cuda(&mut command, folder.path(), &format!("13000 {gpus} 9.0")));
         assert_eq!(outcome, (true, format!("initialize\ncreate{options}\n")));
     }
+}
+
+#[test]
+fn exit_destroys_none_of_a_plugins_statics() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = without_settings("setup::starts_three_runtimes");
+    command.env("MARKSTEP_CACHE", "off").env("MARKSTEP_PLUGIN", fake_gpu_and_driver(folder.path()));
+    let (passed, stderr) = outcome(&mut command);
+    assert!(passed && stderr.contains("initialize") && !stderr.contains("destroyed"), "{stderr}");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use zip::{ZipArchive, ZipWriter};
 
 use super::pickle::{self, Pickle};
 use super::storage::{Storage, is_outsized};
-use crate::checkpoint::layout::{MAX_HEADER_BYTES, Unpack, check_memory, invalid, read_bytes};
+use crate::checkpoint::layout::{MAX_HEADER_BYTES, Unpack, check_memory, invalid};
 
 /// A compressed pickle may have these opcodes, and [`MAX_HEADER_BYTES`], beyond [`MAX_INFLATION`] times its size in the file.
 const FREE_OPCODES: u64 = 1 << 23;
@@ -112,7 +112,14 @@ impl<F: Read + Seek> Archive<F> {
         let len = member.size().saturating_sub(start);
         check_memory(len)?;
         io::copy(&mut member.by_ref().take(start), &mut io::sink())?;
-        let bytes = read_bytes(&mut member, len)?;
+        // Asked for all at once, memory that is lacking is refused before any is used.
+        let mut bytes = Vec::new();
+        if bytes.try_reserve_exact(len as usize).is_err() {
+            return invalid(format!("its member {name:?} needs {len} bytes of memory, which cannot be had"));
+        }
+        if member.by_ref().take(len).read_to_end(&mut bytes)? as u64 != len {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
         if member.read(&mut [0])? > 0 {
             return invalid(format!("its member {name:?} is longer than the archive says"));
         }

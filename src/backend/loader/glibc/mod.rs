@@ -8,16 +8,21 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use libloading::Library;
-use objects::Object;
 use parking_lot::Mutex;
 
-/// What the redirected `getenv` gives in place of the process's own values. The last entry for a name counts.
-static VARIABLES: Mutex<Vec<(CString, CString)>> = Mutex::new(Vec::new());
+/// What a redirected `getenv` gives in place of the process's own values. The last entry for a name counts.
+type Variables = Mutex<Vec<(CString, CString)>>;
 
-unsafe extern "C" fn getenv(name: *const c_char) -> *const c_char {
+/// Those of the libraries that [`load`] brings in, and those of one that the program links.
+static VARIABLES: [Variables; 2] = [const { Mutex::new(Vec::new()) }; 2];
+const LOADED: usize = 0;
+#[cfg(feature = "xla-rs")]
+const LINKED: usize = 1;
+
+unsafe extern "C" fn getenv<const LIBRARIES: usize>(name: *const c_char) -> *const c_char {
     // SAFETY: the caller meets the contract of C's `getenv`.
     let wanted = unsafe { CStr::from_ptr(name) };
-    match VARIABLES.lock().iter().rfind(|(name, _)| name.as_c_str() == wanted) {
+    match VARIABLES[LIBRARIES].lock().iter().rfind(|(name, _)| name.as_c_str() == wanted) {
         // No entry is ever removed, so the text stays where it is.
         Some((_, value)) => value.as_ptr(),
         // SAFETY: as above.
@@ -45,10 +50,10 @@ pub unsafe fn load(path: &Path, variables: &[(&CStr, &CStr)]) -> Result<Library,
     let find = || objects::find(|object| object.name.as_bytes() == path.as_os_str().as_bytes());
     let redirect = || {
         let Some(library) = find() else { return };
-        VARIABLES.lock().extend(variables.iter().map(|&(name, value)| (name.into(), value.into())));
+        VARIABLES[LOADED].lock().extend(variables.iter().map(|&(name, value)| (name.into(), value.into())));
         // SAFETY: each function has the signature of the one that it replaces, and stays loaded.
         unsafe {
-            library.redirect(c"getenv", getenv as *const ());
+            library.redirect(c"getenv", getenv::<LOADED> as *const ());
             library.redirect(c"__cxa_atexit", forget_destructor as *const ());
         }
     };
@@ -66,15 +71,15 @@ pub fn set_variable_for_library_of(symbol: &CStr, name: &CStr, value: CString) {
     // SAFETY: the name ends in NUL.
     let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, symbol.as_ptr()) };
     if let Some(library) = objects::find(|object| object.contains(address.addr())) {
-        VARIABLES.lock().push((name.into(), value));
+        VARIABLES[LINKED].lock().push((name.into(), value));
         // SAFETY: the function has the signature of the one that it replaces, and stays loaded.
-        unsafe { library.redirect(c"getenv", getenv as *const ()) };
+        unsafe { library.redirect(c"getenv", getenv::<LINKED> as *const ()) };
     }
 }
 
 /// The shared library that holds this copy of markstep, unless the program itself does.
 pub fn own_library() -> Option<CString> {
-    let own = objects::find(|object: &Object| object.contains((getenv as *const ()).addr()))?;
+    let own = objects::find(|object| object.contains((&raw const VARIABLES).addr()))?;
     Some(own.name).filter(|name| !name.is_empty())
 }
 
