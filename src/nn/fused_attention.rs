@@ -7,19 +7,21 @@
 //! | `is_kept` | `bool[heads, keys]` | the keys that may be seen at all |
 //! | `ends` | `i64[queries]` | each query sees only the keys before its end |
 //!
-//! The bodies have no reshape and no number that follows from a size, so padding can resize them.
+//! The bodies merge no axes and have no number that follows from a size, so padding can resize them.
 
-use crate::ir::{Dot, Function, Op};
+use super::visibility::{Visibility, pairwise, pairwise_gradients};
+use crate::ir::{Function, Op};
 use crate::target::kernel::{ATTENTION, ATTENTION_GRADIENTS};
-use crate::tensor::{Tensor, Traced, composite, lit};
+use crate::tensor::{Keep, Tensor, Traced, composite, lit};
 use crate::trace::checked;
-use crate::types::Axes;
 
 #[track_caller]
 pub fn attend([query, key, value, is_kept, ends]: [&Tensor; 5]) -> Tensor {
     composite!("attention", (), [query, key, value, is_kept, ends], {
         let attended = composite!(ATTENTION, (), [query, key, value, is_kept, ends], {
-            product(&weights(query, key, is_kept, ends), &value.widened(), [[3].into(), [1].into()])
+            let visibility = visibility(is_kept, ends);
+            let weights = weights(query, &for_group(key), &visibility.mask());
+            visibility.weighted_sum(&weights, &for_group(value))
         });
         let operands = [query, key, value, is_kept, ends].map(Tensor::clone);
         attended.with_rule(&[query, key, value], move |gradient, _| {
@@ -36,34 +38,31 @@ pub fn attend([query, key, value, is_kept, ends]: [&Tensor; 5]) -> Tensor {
 fn gradients(operands: &[&Tensor]) -> Vec<Tensor> {
     let traced = Traced::of("", &Vec::from_iter(operands.iter().map(|it| it.ty())), |operands| {
         let [query, key, value, is_kept, ends, gradient] = operands else { unreachable!("there are six") };
-        let (weights, keys, queries) =
-            (weights(query, key, is_kept, ends), Axes::from([3]), Axes::from([1, 2]));
-        let of_weights = product(gradient, &value.widened(), [keys, [2].into()]);
-        let of_scores =
-            &weights * (&of_weights - (&of_weights * &weights).summed(keys).spread(keys, weights.shape()));
-        vec![
-            product(&of_scores, &key.widened(), [keys, [1].into()]),
-            product(&of_scores, query, [queries; 2]),
-            product(&weights, gradient, [queries; 2]),
-        ]
+        let [key, value] = [key, value].map(for_group);
+        let visibility = visibility(is_kept, ends);
+        let is_visible = visibility.mask();
+        let weights = weights(query, &key, &is_visible);
+        let [of_weights, of_value] = visibility.weighted_sum_gradients(gradient, [&weights, &value]);
+        let of_scores = &weights * (&of_weights - (&of_weights * &weights).sum(Keep(-1)));
+        let [of_query, of_key] = pairwise_gradients(&is_visible.if_else(of_scores, lit(0)), [query, &key]);
+        vec![of_query, of_key.squeeze(1), of_value.squeeze(1)]
     });
     let function = checked(Function::new(ATTENTION_GRADIENTS, traced.into_body(), None));
     checked(Tensor::apply_tuple(Op::Call(function), operands))
 }
 
-/// For each head.
-fn product(a: &Tensor, b: &Tensor, contract: [Axes; 2]) -> Tensor {
-    Tensor::apply(Op::Dot(Dot { batch: [Axes::all(1); 2], contract }), &[a, b])
+/// Keys or values in `f32`, with an axis that broadcasts to the group.
+fn for_group(rows: &Tensor) -> Tensor {
+    rows.widened().unsqueeze(1)
+}
+
+fn visibility(is_kept: &Tensor, ends: &Tensor) -> Visibility {
+    Visibility::up_to(ends, is_kept.size(1)).and(&is_kept.with_axes_resized(1..1, &[1, 1]))
 }
 
 /// `[heads, group, queries, keys]`
-fn weights(query: &Tensor, key: &Tensor, is_kept: &Tensor, ends: &Tensor) -> Tensor {
-    let scores = product(query, &key.widened(), [[3].into(), [2].into()]);
-    let shape = scores.shape();
-    let is_early = Tensor::iota(3, shape).lt(ends.spread([0, 1, 3].into(), shape));
-    softmax_or_zeros(
-        &(is_early & is_kept.spread([1, 2].into(), shape)).if_else(&scores, lit(f64::NEG_INFINITY)),
-    )
+fn weights(query: &Tensor, key: &Tensor, is_visible: &Tensor) -> Tensor {
+    softmax_or_zeros(&is_visible.if_else(pairwise(query, key), lit(f64::NEG_INFINITY)))
 }
 
 /// Over the last axis. A row of nothing but `-inf` gives zeros.

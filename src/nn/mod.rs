@@ -2,7 +2,7 @@
 //! load as they are.
 //!
 //! A layer computes in the dtype of its input. Give it `bf16` inputs to compute in `bf16` while the weights,
-//! their gradients and the optimizer's state stay `f32`. Losses are computed and returned in at least `f32`.
+//! their gradients and the optimizer's state stay `f32`. An `f64` input needs `f64` weights, and the reverse. Losses are computed and returned in at least `f32`.
 //!
 //! ```
 //! use markstep::{nn::Gru, prelude::*};
@@ -35,6 +35,7 @@ mod sampler;
 mod summary;
 mod transformer;
 mod upsample;
+mod visibility;
 
 pub use attention::Attention;
 pub use cells::{GruCell, LstmCell, LstmState, RnnCell};
@@ -60,12 +61,20 @@ pub use upsample::Upsample;
 #[doc(hidden)]
 pub use crate::module::Skipped;
 pub use crate::module::{Frozen, Path, Setting, Structure, Trainable};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, require};
+use crate::types::DType;
 
 /// A layer's tensor in the dtype of the layer's input.
 #[track_caller]
 fn for_input(layer: &str, tensor: &Tensor, input: &Tensor) -> Tensor {
     input.require_float(layer);
+    // Rust reads a bare `1.0` as `f64`, so such an input is nearly always a slip, and would slow all that follows it.
+    let fits = (input.dtype() == DType::F64) == (tensor.dtype() == DType::F64);
+    require!(
+        fits,
+        [input, tensor],
+        "{layer}: the input and the weights must both be f64, or neither; use cast or cast_floats"
+    );
     tensor.cast(input.dtype())
 }
 

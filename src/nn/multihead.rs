@@ -84,7 +84,8 @@ impl MultiheadAttention {
         let bias = optional_for_input("MultiheadAttention", self.in_proj_bias.as_ref(), query);
         let biases = bias.map(|bias| bias.split_with_sizes(self.widths(), 0));
         let mut projected = Vec::new();
-        for (part, input) in [query, key, value].into_iter().enumerate() {
+        for (part, input) in attention.without_hidden_rows(self.heads, [query, key, value]).iter().enumerate()
+        {
             projected.push(input.linear(&weights[part], biases.as_ref().map(|biases| &biases[part])));
         }
         self.mix(projected, attention, None)

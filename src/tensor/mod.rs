@@ -16,6 +16,7 @@ mod distance;
 mod einsum;
 mod elementwise;
 mod gather;
+mod guarded;
 mod handle;
 mod index;
 mod join;

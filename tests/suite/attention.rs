@@ -1,5 +1,7 @@
 //! Fused attention against attention written out, and the cache of keys and values.
 
+mod hidden;
+
 use markstep::internals::padding_with_nan;
 use markstep::nn::{KvCache, Rotary};
 use markstep::prelude::*;

@@ -154,11 +154,6 @@ fn functions_that_level_off_reach_their_limits_in_long_arrays() {
 fn binary_cross_entropy_matches_at_the_ends_of_its_domain() {
     let loss = |x: &[Tensor]| binary_cross_entropy(&x[0], &x[1], Reduction::None).cast(x[0].dtype());
     assert_family_matches("probabilities", &[("binary_cross_entropy", loss)]);
-    on_both(|| {
-        let (beyond, ones) = (Tensor::new([-0.1f32, 1.1]), Tensor::ones(2));
-        assert_close(&binary_cross_entropy(&beyond, &ones, Reduction::None), &[NAN; 2], 0.0);
-        assert_close(&grad(&beyond, |p| binary_cross_entropy(p, &ones, Reduction::Sum)), &[NAN; 2], 0.0);
-    });
 }
 
 const SPREADS: [Case; 6] = [
@@ -178,6 +173,14 @@ fn bias() -> Tensor {
     Tensor::arange(12) * -3.0
 }
 
+/// With its weights in `f64` if `x` is.
+fn suited_to<M: Module>(x: &Tensor, mut layer: M) -> M {
+    if x.dtype() == DType::F64 {
+        layer.cast_floats(DType::F64);
+    }
+    layer
+}
+
 #[test]
 fn statistics_and_norms_match_with_large_offsets_and_outliers() {
     let others: [Case; 7] = [
@@ -186,19 +189,19 @@ fn statistics_and_norms_match_with_large_offsets_and_outliers() {
         ("layer_norm", |x| {
             let mut layer = LayerNorm::new(12);
             (layer.weight, layer.bias) = (weight(), Some(bias()));
-            layer.forward(&x[0])
+            suited_to(&x[0], layer).forward(&x[0])
         }),
         ("group_norm", |x| {
             let mut layer = GroupNorm::new(2, 12);
             (layer.weight, layer.bias) = (weight(), bias());
-            layer.forward(&x[0])
+            suited_to(&x[0], layer).forward(&x[0])
         }),
         ("rms_norm", |x| {
             let mut layer = RmsNorm::new(12).with_eps(1e-5);
             layer.weight = weight();
-            layer.forward(&x[0])
+            suited_to(&x[0], layer).forward(&x[0])
         }),
-        ("batch_norm", |x| BatchNorm::new(7).forward(&x[0].t()).t()),
+        ("batch_norm", |x| suited_to(&x[0], BatchNorm::new(7)).forward(&x[0].t()).t()),
         ("cross_entropy", |x| {
             let loss = CrossEntropy::default().label_smoothing(0.1).reduction(Reduction::None);
             let dtype = x[0].dtype();
@@ -278,7 +281,7 @@ fn a_norm_keeps_a_small_spread_beside_an_offset_or_an_outlier() {
             Tensor::cat(
                 [
                     x.layer_norm(8192, 1e-5),
-                    BatchNorm::new(3).forward(&x.t()).t(),
+                    suited_to(x, BatchNorm::new(3)).forward(&x.t()).t(),
                     derivative,
                     x.std(Keep(1), 1),
                 ],

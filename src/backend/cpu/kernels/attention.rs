@@ -4,6 +4,9 @@
 //! Scores have a row for each key and a lane for each query. So keys and values are read where they lie, and the queries of
 //! all the heads that share them go together. A few queries, as in decoding, would leave most lanes empty, so their products
 //! have a lane for each feature instead.
+//!
+//! The products give a hidden key a weight of 0, which an infinity turns to NaN. So results that are not finite are computed
+//! again, a visible pair at a time.
 
 use std::ops::Range;
 
@@ -46,6 +49,34 @@ struct Head<'a> {
 
 fn dense(start: *const f32, width: usize) -> Matrix {
     Matrix { start: Address(start.cast_mut()), strides: [width as isize, 1] }
+}
+
+/// Of a dense matrix.
+unsafe fn row<'a>(matrix: Matrix, number: usize) -> &'a [f32] {
+    std::slice::from_raw_parts(matrix.at(number, 0).start.0, matrix.strides[0] as usize)
+}
+
+unsafe fn rows_mut<'a>(matrix: Matrix, rows: Range<usize>) -> &'a mut [f32] {
+    std::slice::from_raw_parts_mut(matrix.at(rows.start, 0).start.0, rows.len() * matrix.strides[0] as usize)
+}
+
+/// It never stops early, and so vectorises.
+fn is_finite(elements: &[f32]) -> bool {
+    elements.iter().fold(true, |all, element| all & element.is_finite())
+}
+
+/// An infinity is added as it is, since a visible weight is 0 only by rounding.
+fn add_weighted(sums: &mut [f32], weight: f32, row: &[f32]) {
+    for (sum, &element) in sums.iter_mut().zip(row) {
+        *sum += if element.is_finite() { weight * element } else { weight + element };
+    }
+}
+
+/// As `pairwise_gradients` in `nn/visibility.rs` does.
+fn add_finite_part(sums: &mut [f32], factor: f32, row: &[f32]) {
+    for (sum, &element) in sums.iter_mut().zip(row) {
+        *sum += factor * if element.is_finite() { element } else { 0.0 };
+    }
 }
 
 impl Attention<'_> {
@@ -122,6 +153,9 @@ impl Attention<'_> {
                     );
                     copy(unit, [width, block.len()], sums, result.transposed());
                 }
+                if !is_finite(rows_mut(result, 0..block.len())) {
+                    head.sum_visible(&block, weights, result);
+                }
             }
         });
     }
@@ -158,11 +192,63 @@ impl Attention<'_> {
             for (side, width) in widths.into_iter().enumerate() {
                 copy(unit, [keys, width], totals[side], result(1 + side, width).at(number * keys, 0));
             }
+            let own = [(self.queries, width), (keys, width), (keys, value_width)];
+            let own = [0, 1, 2].map(|side| {
+                let (rows, width) = own[side];
+                rows_mut(result(side, width), number * rows..(number + 1) * rows)
+            });
+            if !own.iter().all(|part| is_finite(part)) {
+                head.visible_gradients(&gradient[number * self.queries * value_width..], own);
+            }
         });
     }
 }
 
 impl Head<'_> {
+    /// The keys that the query with this number sees.
+    fn visible(&self, query: usize) -> impl Iterator<Item = usize> {
+        let is_kept = &self.attention.is_kept[self.number * self.attention.keys()..];
+        (0..self.attention.end(query)).filter(|&key| is_kept[key] != 0)
+    }
+
+    /// Sets a block's results, from its `weights`.
+    unsafe fn sum_visible(&self, block: &Range<usize>, weights: Matrix, result: Matrix) {
+        for (lane, query) in block.clone().enumerate() {
+            let sums = rows_mut(result, lane..lane + 1);
+            sums.fill(0.0);
+            for key in self.visible(query) {
+                add_weighted(sums, *weights.at(key, lane).start.0, row(self.value, key));
+            }
+        }
+    }
+
+    /// Sets the gradients of the head's queries, keys and values. `gradient` starts with that of its result.
+    unsafe fn visible_gradients(&mut self, gradient: &[f32], mut results: [&mut [f32]; 3]) {
+        results.iter_mut().for_each(|result| result.fill(0.0));
+        let [of_queries, of_keys, of_values] = results;
+        let it = self.attention;
+        let [width, value_width] = it.widths();
+        for block in it.blocks() {
+            let (weights, _) = self.weights(&block);
+            for (lane, query) in block.enumerate() {
+                let own = &it.query[(self.number * it.queries + query) * width..][..width];
+                let given = &gradient[query * value_width..][..value_width];
+                let pair = |key: usize| {
+                    let of_weight: f32 = given.iter().zip(row(self.value, key)).map(|(a, b)| a * b).sum();
+                    (key, *weights.at(key, lane).start.0, of_weight)
+                };
+                let pairs = Vec::from_iter(self.visible(query).map(pair));
+                let mean: f32 = pairs.iter().map(|(_, weight, of_weight)| weight * of_weight).sum();
+                for (key, weight, of_weight) in pairs {
+                    let of_score = weight * (of_weight - mean);
+                    add_finite_part(&mut of_queries[query * width..], of_score, row(self.key, key));
+                    add_finite_part(&mut of_keys[key * width..], of_score, own);
+                    add_weighted(&mut of_values[key * value_width..], weight, given);
+                }
+            }
+        }
+    }
+
     /// A block's rows as lanes. The matrix lasts until the next call.
     unsafe fn transposed(&mut self, rows: Matrix, [len, width]: [usize; 2]) -> Matrix {
         let transposed = self.transposed.zeros(width, len);
