@@ -1,5 +1,7 @@
 //! Sizes that keep changing stop compiling, and their padding reaches no value and no gradient.
 
+mod convolutions;
+
 use markstep::internals::padding_with_nan;
 use markstep::nn::{Attention, Conv, Embedding, Lstm, MultiheadAttention};
 use markstep::prelude::*;

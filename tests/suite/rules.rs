@@ -216,6 +216,24 @@ fn a_scale_that_keeps_an_f16_sum_in_range_stays_inside_it() {
     });
 }
 
+#[test]
+fn an_f16_product_is_finite_where_the_written_one_is() {
+    let filled = |shape: &[usize], value| filled(shape, value, DType::F16);
+    on_interpreter(|| {
+        let small = filled(&[256, 256], 1.0 / 1024.0);
+        let regrouped = small.matmul(&filled(&[256, 256], 32.0)).matmul(&filled(&[256, 1], 16.0));
+        assert_eq!(values(&regrouped)[0], 32_768.0);
+
+        let factored =
+            small.matmul(&filled(&[256, 256], 32_768.0)) + small.matmul(&filled(&[256, 256], 49_152.0));
+        assert_eq!(values(&factored)[0], 20_480.0);
+
+        let change = filled(&[512, 1], 16.0).matmul(&filled(&[1, 512], 16.0));
+        let distributed = filled(&[1, 512], 1.0).matmul(&(change - filled(&[512, 512], 255.0)));
+        assert_eq!(values(&distributed)[0], 512.0);
+    });
+}
+
 /// The gradients of a small network with a strided depthwise convolution.
 fn convolutional_gradients() -> Vec<Tensor> {
     let mut weights = [wave(1.0, &[4, 3, 1, 1]), wave(2.0, &[4, 1, 3, 3]), wave(3.0, &[2, 4, 3, 3])];

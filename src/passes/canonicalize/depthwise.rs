@@ -1,9 +1,9 @@
 //! Depthwise convolutions as shifted multiply-adds. XLA's CPU kernel runs a whole convolution for each channel,
 //! while these fuse into one vectorised loop.
 //!
-//! Each partial sum is rounded, so may overflow. Padding is multiplied too, so an infinite tap gives NaN there.
+//! Each term is cropped to the image, since an infinity times the padding would be NaN.
 
-use crate::ir::{Binary, Conv, Graph, Id, Op, Reduction};
+use crate::ir::{Binary, Conv, Graph, Id, Op, Reduction, Window, dilated};
 use crate::types::{Axes, DType, Number, Type};
 
 /// A 7 by 7 kernel.
@@ -24,6 +24,43 @@ struct Expander<'a> {
     graph: &'a mut Graph,
     conv: &'a Conv,
     result: &'a Type,
+}
+
+/// Evenly spaced indices.
+#[derive(Clone, Copy)]
+struct Run {
+    start: usize,
+    len: usize,
+    stride: usize,
+}
+
+impl Run {
+    fn of(indices: &[usize]) -> Run {
+        let start = indices.first().copied().unwrap_or(0);
+        Run { start, len: indices.len(), stride: indices.get(1).map_or(1, |second| second - start) }
+    }
+}
+
+/// Along one axis, where a term meets the image.
+#[derive(Clone, Copy)]
+struct Overlap {
+    /// Among the term's own elements.
+    own: Run,
+    image: Run,
+}
+
+impl Overlap {
+    /// `reaches` has each element's distance from the start of the padded image.
+    fn of(window: &Window, size: usize, reaches: impl Iterator<Item = usize>) -> Overlap {
+        let source = |(index, reach): (usize, usize)| {
+            let place = usize::try_from(reach as i64 - window.low).ok()?;
+            let is_element =
+                place.is_multiple_of(window.input_dilation) && place / window.input_dilation < size;
+            is_element.then_some((index, place / window.input_dilation))
+        };
+        let (own, image): (Vec<usize>, Vec<usize>) = reaches.enumerate().filter_map(source).unzip();
+        Overlap { own: Run::of(&own), image: Run::of(&image) }
+    }
 }
 
 impl Expander<'_> {
@@ -48,19 +85,19 @@ impl Expander<'_> {
 
     /// The forward pass and the input's gradient.
     fn sum_of_taps(&mut self, x: Id, kernel: Id, taps: &[usize]) -> Option<Id> {
-        let (Conv { windows, groups }, shape) = (self.conv, &self.result.shape);
-        let padded = self.padded(x)?;
-        let shifts = self.shifts(padded, taps, |axis| {
-            [windows[axis].kernel_dilation, windows[axis].stride, shape[axis + 1]]
-        })?;
-        let (rows, mut total) =
-            (self.push(Op::Reshape([shifts.len(), *groups][..].into()), &[kernel])?, None);
-        for (start, shifted) in shifts.into_iter().enumerate() {
+        let (groups, shape) = (self.conv.groups, &self.result.shape);
+        let terms = self.overlaps(x, taps, &shape[1..], |window| [window.kernel_dilation, window.stride]);
+        let rows = self.push(Op::Reshape([terms.len(), groups][..].into()), &[kernel])?;
+        let mut total = None;
+        for (start, overlaps) in terms.iter().enumerate() {
             let row = self.push(Op::Slice { axis: 0, start, len: 1, stride: 1 }, &[rows])?;
-            let row = self.push(Op::Reshape([*groups][..].into()), &[row])?;
-            let weights =
-                self.push(Op::Broadcast { axes: [shape.len() - 1].into(), shape: shape.clone() }, &[row])?;
-            let term = self.push(Op::Binary(Binary::Mul), &[shifted, weights])?;
+            let row = self.push(Op::Reshape([groups][..].into()), &[row])?;
+            let inside = self.cropped(x, overlaps.iter().map(|it| it.image))?;
+            let repeat =
+                Op::Broadcast { axes: [shape.len() - 1].into(), shape: self.graph[inside].ty.shape.clone() };
+            let weights = self.push(repeat, &[row])?;
+            let products = self.push(Op::Binary(Binary::Mul), &[inside, weights])?;
+            let term = self.placed(products, overlaps)?;
             total = total.map_or(Some(term), |total| self.push(Op::Binary(Binary::Add), &[total, term]));
         }
         total
@@ -69,7 +106,7 @@ impl Expander<'_> {
     /// The kernel's gradient, whose own kernel is as large as the image. Each group's channels are the batch,
     /// and go back to the front.
     fn sum_by_position(&mut self, x: Id, kernel: Id, taps: &[usize], positions: &[usize]) -> Option<Id> {
-        let (Conv { windows, groups }, last) = (self.conv, taps.len() + 1);
+        let (Conv { groups, .. }, last) = (self.conv, taps.len() + 1);
         let (image, batch) = (self.graph[x].ty.shape.clone(), self.graph[kernel].ty.shape[last - 1]);
         let x = self.push(Op::Reshape([&image[..last], &[*groups, batch]].concat().into()), &[x])?;
         let x =
@@ -77,43 +114,57 @@ impl Expander<'_> {
         let x = self.push(Op::Reshape([&[batch], &image[1..last], &[*groups]].concat().into()), &[x])?;
         let batch_first = [last - 1].into_iter().chain(0..last - 1).chain([last]).collect();
         let kernel = self.push(Op::Transpose(batch_first), &[kernel])?;
-        let (padded, mut sums) = (self.padded(x)?, Vec::new());
-        for shifted in self.shifts(padded, positions, |axis| {
-            [windows[axis].stride, windows[axis].kernel_dilation, taps[axis]]
-        })? {
-            let products = self.push(Op::Binary(Binary::Mul), &[shifted, kernel])?;
+        let mut sums = Vec::new();
+        for overlaps in self.overlaps(x, positions, taps, |window| [window.stride, window.kernel_dilation]) {
+            let inside = self.cropped(x, overlaps.iter().map(|it| it.image))?;
+            let weights = self.cropped(kernel, overlaps.iter().map(|it| it.own))?;
+            let products = self.push(Op::Binary(Binary::Mul), &[inside, weights])?;
             sums.push(self.push(Op::Reduce(Reduction::Sum, Axes::all(last)), &[products])?);
         }
         let joined = self.push(Op::Concat(0), &sums)?;
         self.push(Op::Reshape(self.result.shape.clone()), &[joined])
     }
 
-    fn padded(&mut self, mut x: Id) -> Option<Id> {
-        let zero = self.push(Op::constant(Number::Int(0), Type::scalar(self.result.dtype)), &[])?;
-        for (axis, window) in (1..).zip(&self.conv.windows) {
-            let interior = if self.graph[x].ty.shape[axis] > 1 { window.input_dilation - 1 } else { 0 };
-            let [low, high] = [window.low, window.high].map(|padding| padding.max(0) as usize);
-            x = self.push(Op::Pad { axis, low, high, interior }, &[x, zero])?;
+    /// For each index of `counts`, in row-major order, where a term of the sizes `lens` meets the image `x` on each spatial axis.
+    /// `steps` gives the distance between terms, and that between the elements of one.
+    fn overlaps(
+        &self,
+        x: Id,
+        counts: &[usize],
+        lens: &[usize],
+        steps: fn(&Window) -> [usize; 2],
+    ) -> Vec<Vec<Overlap>> {
+        let mut terms = vec![Vec::new()];
+        for (axis, window) in self.conv.windows.iter().enumerate() {
+            let [shift, stride] = steps(window);
+            let size = self.graph[x].ty.shape[axis + 1];
+            let overlap = |index: usize| {
+                Overlap::of(window, size, (0..lens[axis]).map(|own| index * shift + own * stride))
+            };
+            let overlaps = Vec::from_iter((0..counts[axis]).map(overlap));
+            let extended =
+                terms.iter().flat_map(|term| overlaps.iter().map(move |&next| [&term[..], &[next]].concat()));
+            terms = extended.collect();
         }
-        Some(x)
+        terms
     }
 
-    /// Slices of `padded` for each index of `counts`, in row-major order. For each spatial axis, `steps` gives
-    /// the distance between slices, the stride within one, and its length.
-    fn shifts(
-        &mut self,
-        padded: Id,
-        counts: &[usize],
-        steps: impl Fn(usize) -> [usize; 3],
-    ) -> Option<Vec<Id>> {
-        (0..counts.len()).try_fold(vec![padded], |slices, axis| {
-            let ([shift, stride, len], cropped) =
-                (steps(axis), self.conv.windows[axis].low.min(0).unsigned_abs() as usize);
-            let stride = if len > 1 { stride } else { 1 };
-            let slice = |index| Op::Slice { axis: axis + 1, start: cropped + index * shift, len, stride };
-            let all = slices.into_iter().flat_map(|x| (0..counts[axis]).map(move |index| (x, index)));
-            all.map(|(x, index)| self.push(slice(index), &[x])).collect()
+    /// With a run for each spatial axis.
+    fn cropped(&mut self, x: Id, runs: impl Iterator<Item = Run>) -> Option<Id> {
+        (1..).zip(runs).try_fold(x, |x, (axis, Run { start, len, stride })| {
+            self.push(Op::Slice { axis, start, len, stride }, &[x])
         })
+    }
+
+    /// A cropped term in the result's shape, with zeros where it met padding.
+    fn placed(&mut self, mut term: Id, overlaps: &[Overlap]) -> Option<Id> {
+        let zero = self.push(Op::constant(Number::Int(0), Type::scalar(self.result.dtype)), &[])?;
+        for (axis, Overlap { own, .. }) in (1..).zip(overlaps) {
+            let high = self.result.shape[axis] - own.start - dilated(own.len, own.stride);
+            term =
+                self.push(Op::Pad { axis, low: own.start, high, interior: own.stride - 1 }, &[term, zero])?;
+        }
+        Some(term)
     }
 
     /// `None` if an intermediate would be past a limit, and then the convolution stays.

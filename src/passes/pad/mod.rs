@@ -6,6 +6,7 @@
 
 mod builder;
 mod control_flow;
+mod conv;
 mod history;
 pub mod outline;
 mod reshape;
@@ -58,7 +59,10 @@ pub fn pad(
         }
         let inputs = graph.inputs().iter().zip(new.inputs()).filter(|&(&a, &b)| graph[a].ty != new[b].ty);
         let copying = inputs.map(|(_, &id)| new[id].ty.bytes() as u64 / HOST_BYTES_PER_NS).sum();
-        let extra_ns = cost::of_graph(new).saturating_sub(cost::of_graph(graph)) / target.speed;
+        let repairs = new.iter().filter(|(_, node)| conv::is_repair(&node.op));
+        let skipped_ns: u64 = repairs.map(|(id, _)| cost::of_node(new, id)).sum();
+        let extra_ns = cost::of_graph(new).saturating_sub(cost::of_graph(graph).saturating_add(skipped_ns))
+            / target.speed;
         let waste = extra_ns.saturating_add(copying);
         match cost::of_compiling(graph.len()) / waste.max(1) {
             0 => Err("the padding would take longer than a compile".into()),

@@ -1,7 +1,7 @@
 //! Each op on padded arrays. Padding is masked where it is read, so that nothing need keep it clean.
 
 use super::builder::{Array, Builder, Extent, Scalar, held};
-use crate::ir::{Binary, Comparison, Conv, Id, Indexing, Node, Op, Operands, Window, dilated};
+use crate::ir::{Binary, Comparison, Id, Indexing, Node, Op, Operands, dilated};
 use crate::types::{DType, Number, Type};
 
 const ZERO: Number = Number::Int(0);
@@ -198,28 +198,6 @@ impl Builder<'_> {
             }
         }
         self.take(joined, axis, sources)
-    }
-
-    fn conv(&mut self, conv: &Conv, x: &[Array], extents: &[Extent]) -> Result<Id, String> {
-        let (rank, [image, kernel]) = (extents.len(), [&x[0].extents, &x[1].extents]);
-        let channels = [image[rank - 1], kernel[rank - 2], kernel[rank - 1]];
-        if conv.groups > 1 && channels.into_iter().any(Extent::varies) {
-            return Err("the channels of a grouped `conv` vary".into());
-        }
-        let window = |(axis, &window): (usize, &Window)| {
-            let [size, taps, positions] = [image[axis + 1], kernel[axis], extents[axis + 1]];
-            let span = |len: Extent, step: usize| dilated(len.held(), step) as i64;
-            let reach = span(positions, window.stride) - 1 + span(taps, window.kernel_dilation);
-            let high = reach - window.low - span(size, window.input_dilation);
-            if [size, taps, positions].into_iter().any(Extent::varies) {
-                Window { high, ..window }
-            } else {
-                window
-            }
-        };
-        let windows = conv.windows.iter().enumerate().map(window).collect();
-        let operands = [self.masked(&x[0], 1..rank, ZERO), self.masked(&x[1], 0..rank - 1, ZERO)];
-        self.graph.try_push(Op::Conv(Conv { windows, groups: conv.groups }), &operands)
     }
 }
 

@@ -77,6 +77,16 @@ struct Job<'a> {
 /// `arrays` must be the image, the kernel and the result that the description was made for.
 pub unsafe fn convolution(pool: &dyn Pool, conv: &Convolution, [image, kernel, result]: [Address; 3]) {
     let job = Job { conv, image: image.at(conv.image.offset), kernel: kernel.at(conv.kernel.offset), result };
+    // SAFETY: the caller's contract.
+    unsafe {
+        multiply_patches(pool, &job);
+        (0..conv.result.sizes[4] as isize).for_each(|output| job.leave_out_padding(output));
+    }
+}
+
+/// The patches have zeros for padding.
+unsafe fn multiply_patches(pool: &dyn Pool, job: &Job) {
+    let conv = job.conv;
     let ([batch, .., channels], outputs) = (conv.image.sizes, conv.result.sizes[4]);
     let results: usize = conv.result.sizes.iter().product();
     let parts = parts_for(pool, results.saturating_mul(conv.kernel.sizes[..4].iter().product()));
@@ -96,8 +106,7 @@ pub unsafe fn convolution(pool: &dyn Pool, conv: &Convolution, [image, kernel, r
         return;
     }
     // A dilated image is mostly zeros. Positions that are equal modulo the dilation meet its elements with the same taps.
-    let phases = [0, 1, 2].map(|axis| (conv.input_dilation[axis] as usize).min(conv.result.sizes[axis + 1]));
-    for phase in indices(phases) {
+    for phase in job.phases() {
         let positions = job.positions(0..batch, phase, conv.input_dilation);
         let taps = job.taps(0..1, |axis, tap| {
             (phase[axis] * conv.stride[axis] + tap * conv.kernel_dilation[axis] - conv.low[axis])
@@ -138,6 +147,58 @@ fn tile_rows(width: usize) -> usize {
 }
 
 impl Job<'_> {
+    /// The first position of each class that is equal modulo the image's dilation.
+    fn phases(&self) -> impl Iterator<Item = [isize; 3]> {
+        let Convolution { result, input_dilation, .. } = self.conv;
+        indices([0, 1, 2].map(|axis| (input_dilation[axis] as usize).min(result.sizes[axis + 1])))
+    }
+
+    /// The offset in the image that two points pick, unless they pick padding.
+    #[inline(always)]
+    fn locate(&self, row: &Point, column: &Point) -> Option<isize> {
+        let Convolution { image, input_dilation, .. } = self.conv;
+        let is_dilated = *input_dilation != [1; 3];
+        let mut offset = row.image_offset + column.image_offset;
+        for (axis, dilation) in input_dilation.iter().enumerate() {
+            let mut index = row.coordinates[axis] + column.coordinates[axis];
+            if is_dilated {
+                index = (index % dilation == 0).then(|| index / dilation)?;
+            }
+            offset += ((index as usize) < image.sizes[axis + 1]).then(|| index * image.strides[axis + 1])?;
+        }
+        Some(offset)
+    }
+
+    /// A tap that is not finite makes NaN of the zeros that stand for padding. This adds up the NaNs of an output channel again,
+    /// without them.
+    unsafe fn leave_out_padding(&self, output: isize) {
+        let Convolution { image, kernel, result, .. } = self.conv;
+        let weights = self.kernel.at(output * kernel.strides[4]);
+        let sums = self.result.at(output * result.strides[4]);
+        // SAFETY: the points lie inside their arrays.
+        unsafe {
+            // Such a tap shows at every position of its phase.
+            if self.phases().all(|phase| (*sums.at(dot(phase, &result.strides[1..])).0).is_finite()) {
+                return;
+            }
+            let taps = self.taps(0..image.sizes[4], |_, _| true);
+            if taps.iter().all(|tap| (*weights.at(tap.own_offset).0).is_finite()) {
+                return;
+            }
+            for position in self.positions(0..image.sizes[0], [0; 3], [1; 3]) {
+                let sum = sums.at(position.own_offset).0;
+                if !(*sum).is_nan() {
+                    continue;
+                }
+                let term = |tap: &Point| {
+                    Some(*self.image.at(self.locate(&position, tap)?).0 * *weights.at(tap.own_offset).0)
+                };
+                let add = |sum: f64, term: f32| Some(sum + f64::from(term)).filter(|sum| !sum.is_nan());
+                *sum = taps.iter().filter_map(term).try_fold(0.0, add).map_or(f32::NAN, |sum| sum as f32);
+            }
+        }
+    }
+
     /// Those `step` apart on each axis, from `first`.
     fn positions(&self, batch: Range<usize>, first: [isize; 3], step: [isize; 3]) -> Vec<Point> {
         let Convolution { image, result, stride, low, .. } = self.conv;
@@ -258,18 +319,8 @@ impl Job<'_> {
     unsafe fn gather(&self, rows: &[Point], columns: &[Point], run: Range<usize>, stride: isize) -> Matrix {
         let (Convolution { image, input_dilation, .. }, width) = (self.conv, columns.len() * run.len());
         let is_dilated = *input_dilation != [1; 3];
-        let locate = |row: &Point, column: &Point| {
-            let mut offset = row.image_offset + column.image_offset + run.start as isize * stride;
-            for (axis, dilation) in input_dilation.iter().enumerate() {
-                let mut index = row.coordinates[axis] + column.coordinates[axis];
-                if is_dilated {
-                    index = (index % dilation == 0).then(|| index / dilation)?;
-                }
-                offset +=
-                    ((index as usize) < image.sizes[axis + 1]).then(|| index * image.strides[axis + 1])?;
-            }
-            Some(self.image.at(offset))
-        };
+        let locate =
+            |row, column| Some(self.image.at(self.locate(row, column)? + run.start as isize * stride));
         let inside = (stride == 1 && !is_dilated).then(|| Patch::of(columns, run.len(), &image.strides[1..]));
         TILE.with_borrow_mut(|tile| {
             tile.resize(tile.len().max(rows.len() * width), 0.0);

@@ -1,9 +1,10 @@
 //! The algebra of dots.
 //!
 //! The default-level rules here group a dot's products and sums differently. That changes rounding, and so
-//! whether an intermediate overflows, and where an infinity meets a zero to give NaN.
+//! whether an intermediate overflows, and where an infinity meets a zero to give NaN. In `f16`, where that
+//! would happen to ordinary values, no rule regroups.
 
-use super::product::{FRESH, Factor, collect, is_half, unbroadcast};
+use super::product::{FRESH, Factor, collect, has_short_range, is_half, unbroadcast};
 use super::{Class, Nested, Term, Terms, rules};
 use crate::ir::{Binary, Comparison, Indexing, Labels, Op};
 use crate::types::{DType, Number, Shape, Type};
@@ -44,6 +45,9 @@ fn transpose_of_dot(terms: &mut Terms, Nested { outer, inner, ty, .. }: Nested) 
 /// `(a @ b) @ c` is `a @ (b @ c)`. Only a grouping with less arithmetic is added, or chains would explode.
 fn reassociate_dots(terms: &mut Terms, nested: Nested) -> Option<Class> {
     let Op::Dot(_) = nested.inner.op else { return None };
+    if has_short_range(nested.ty) {
+        return None;
+    }
     let (this, c, result) = open(terms, nested)?;
     let [a, b] = terms.open_as(nested.inner, this.labels)?;
     let work = |x: Labels, y: Labels| {
@@ -66,6 +70,9 @@ fn reassociate_dots(terms: &mut Terms, nested: Nested) -> Option<Class> {
 /// `x @ (w + a @ b)` is `x @ w + x @ (a @ b)`. It can pay only if a term is a product, perhaps scaled.
 fn distribute_dot(terms: &mut Terms, nested: Nested) -> Option<Class> {
     let Op::Binary(kind @ (Binary::Add | Binary::Sub)) = nested.inner.op else { return None };
+    if has_short_range(nested.ty) {
+        return None;
+    }
     let ((this, other, result), addends) = (open(terms, nested)?, &nested.inner.operands);
     let scales_a_dot = |term: &Term| {
         term.op == Op::Binary(Binary::Mul) && term.operands.iter().any(|&class| terms.is_dot(class))
@@ -84,8 +91,11 @@ fn distribute_dot(terms: &mut Terms, nested: Nested) -> Option<Class> {
 }
 
 /// `x @ a + x @ b` is `x @ (a + b)`.
-fn factor_dots(terms: &mut Terms, term: &Term, _: &Type) -> Option<Class> {
+fn factor_dots(terms: &mut Terms, term: &Term, ty: &Type) -> Option<Class> {
     let Op::Binary(kind @ (Binary::Add | Binary::Sub)) = term.op else { return None };
+    if has_short_range(ty) {
+        return None;
+    }
     let (mut dot, side, other) = terms.find(term.operands[0], |first| {
         let Op::Dot(_) = first.op else { return None };
         terms.find(term.operands[1], |second| {
@@ -147,8 +157,7 @@ fn merged_runs(shape: &[usize], merged: &[usize]) -> Option<Vec<std::ops::Range<
 /// may overflow, and an infinite scale turns an empty sum into NaN.
 fn dot_of_scaled(terms: &mut Terms, nested: Nested) -> Option<Class> {
     let Op::Binary(Binary::Mul) = nested.inner.op else { return None };
-    // In `f16` the scale is often all that keeps the sum in range.
-    if nested.ty.dtype == DType::F16 {
+    if has_short_range(nested.ty) {
         return None;
     }
     let ((this, other, result), operands) = (open(terms, nested)?, &nested.inner.operands);

@@ -29,6 +29,11 @@ pub fn is_half(ty: &Type) -> bool {
     matches!(ty.dtype, DType::F16 | DType::BF16)
 }
 
+/// Ordinary values pass 65,504, so a rule must make no `f16` intermediate that the program did not write.
+pub fn has_short_range(ty: &Type) -> bool {
+    ty.dtype == DType::F16
+}
+
 impl Terms {
     /// A dot's factors, and the labels of its result.
     pub fn open(&self, term: &Term) -> Option<([Factor; 2], Labels)> {

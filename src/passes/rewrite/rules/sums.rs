@@ -3,7 +3,7 @@
 //! All of these reorder a sum. That changes rounding, and so whether a partial sum overflows, and where
 //! infinities of opposite sign meet to give NaN.
 
-use super::product::{Factor, is_half, unbroadcast};
+use super::product::{Factor, has_short_range, is_half, unbroadcast};
 use super::{Class, Nested, Term, Terms, rules};
 use crate::ir::{Binary, Labels, Op, Reduction};
 use crate::types::{Axes, DType, Number, Type};
@@ -32,13 +32,13 @@ fn sum_of_dot(terms: &mut Terms, Nested { outer, inner, ty, .. }: Nested) -> Opt
 }
 
 /// `sum(a + b)` is `sum(a) + sum(b)`, which can pay if a term is a dot.
-fn sum_of_terms(terms: &mut Terms, Nested { outer, inner, .. }: Nested) -> Option<Class> {
+fn sum_of_terms(terms: &mut Terms, Nested { outer, inner, ty, .. }: Nested) -> Option<Class> {
     let (Op::Reduce(Reduction::Sum, _), Op::Binary(kind @ (Binary::Add | Binary::Sub))) =
         (&outer.op, &inner.op)
     else {
         return None;
     };
-    inner.operands.iter().find(|&&class| terms.is_dot(class))?;
+    inner.operands.iter().find(|&&class| terms.is_dot(class) && !has_short_range(ty))?;
     let [a, b] = [0, 1].map(|side| terms.add(outer.op.clone(), &[inner.operands[side]]));
     terms.binary(*kind, a?, b?)
 }
