@@ -50,7 +50,13 @@ impl Complex {
         // In units of the larger part, the squares stay in range.
         let larger = self.real.detach().abs().maximum(self.imag.detach().abs());
         let unit = (larger.eq(lit(0)) | larger.isinf()).if_else(lit(1), larger);
-        self.map(|part| part / &unit).power().sqrt_flat_at_zero() * unit
+        let magnitude = self.map(|part| part.detach() / &unit).power().sqrt() * unit;
+        let parts = [&self.real, &self.imag].map(Tensor::to_float);
+        magnitude.with_grad(parts.clone().each_ref(), move |grad, magnitude| {
+            let is_zero = magnitude.eq(lit(0));
+            let divisor = is_zero.if_else(lit(f64::INFINITY), magnitude);
+            parts.each_ref().map(|part| (part / &divisor * grad).at_apex(part, &is_zero))
+        })
     }
 
     /// The phase, in radians.

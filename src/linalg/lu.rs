@@ -1,28 +1,26 @@
-//! Systems, inverses and determinants, all from one LU factorization, which their gradients use again.
+//! Systems and inverses, from one LU factorization, which their gradients use again.
 
-use super::matrix::{
-    batched_as, epsilon, for_matrix, for_sides, identity_like, is_diagonal, pick_rows, rows, squares, unit_of,
-};
+use super::matrix::{batched_as, for_sides, identity_like, pick_rows, rows, squares};
 use super::routines;
 use super::triangular::{Triangle, substituted};
 use crate::target::Routine;
-use crate::tensor::{Order, Tensor, lit};
+use crate::tensor::{Order, Tensor};
 use crate::trace;
 use crate::types::DType;
 
 #[derive(Clone)]
-struct Factored {
-    a: Tensor,
+pub(super) struct Factored {
+    pub a: Tensor,
     /// `L` and `U` in one matrix. Like the rest, it is a constant to a gradient.
-    factors: Tensor,
+    pub factors: Tensor,
     /// The row of `a` that each of theirs is, as a row.
-    order: Tensor,
+    pub order: Tensor,
     /// Of that permutation.
-    sign: Tensor,
+    pub sign: Tensor,
 }
 
 impl Factored {
-    fn new(a: &Tensor) -> Factored {
+    pub fn new(a: &Tensor) -> Factored {
         let (packed, size) = (routines::call(Routine::Lu, a), a.size(-1));
         let (order, sign) =
             (rows(&packed, size, 1).cast(DType::I64), rows(&packed, size + 1, 1).prod([-2, -1]));
@@ -30,7 +28,7 @@ impl Factored {
     }
 
     /// The `x` of `a @ x = b`, or of `a.T @ x = b`. `b` has the whole batch.
-    fn solve(&self, b: &Tensor, is_transposed: bool) -> Tensor {
+    pub fn solve(&self, b: &Tensor, is_transposed: bool) -> Tensor {
         let order = batched_as(&self.order, b).squeeze(-2);
         let x = if is_transposed {
             let factors = self.factors.t();
@@ -48,19 +46,8 @@ impl Factored {
         })
     }
 
-    fn transposed_inverse(&self) -> Tensor {
+    pub fn transposed_inverse(&self) -> Tensor {
         self.solve(&identity_like(&self.a), true)
-    }
-
-    fn determinant(&self) -> Tensor {
-        let this = self.clone();
-        (self.factors.diagonal().prod(-1) * &self.sign).with_grad([&self.a], move |grad, _| {
-            // A singular matrix has cofactors too, and they are those of a neighbour.
-            let is_zero_pivot = is_diagonal(&this.a) & this.factors.eq(lit(0));
-            let factors = is_zero_pivot.if_else(unit_of(&this.a) * lit(epsilon(&this.a)), &this.factors);
-            let near = Factored { factors, ..this.clone() };
-            [for_matrix(grad) * (for_matrix(&near.determinant()) * near.transposed_inverse())]
-        })
     }
 }
 
@@ -76,24 +63,4 @@ pub fn solve(a: &Tensor, b: &Tensor) -> Tensor {
 pub fn inv(a: &Tensor) -> Tensor {
     let (wide, _site) = (squares("inv", a), trace::attribute_to_caller());
     Factored::new(&wide).solve(&identity_like(&wide), false).cast(a.dtype())
-}
-
-/// The determinant.
-#[track_caller]
-pub fn det(a: &Tensor) -> Tensor {
-    let (wide, _site) = (squares("det", a), trace::attribute_to_caller());
-    Factored::new(&wide).determinant().cast(a.dtype())
-}
-
-/// The determinant's sign, and the logarithm of its absolute value, which does not overflow.
-#[track_caller]
-pub fn slogdet(a: &Tensor) -> (Tensor, Tensor) {
-    let (wide, _site) = (squares("slogdet", a), trace::attribute_to_caller());
-    let factored = Factored::new(&wide);
-    let pivots = factored.factors.diagonal();
-    let sign = pivots.sign().prod(-1) * &factored.sign;
-    let logarithm = pivots.abs().log().sum(-1);
-    let logarithm =
-        logarithm.with_grad([&wide], move |grad, _| [for_matrix(grad) * factored.transposed_inverse()]);
-    (sign.cast(a.dtype()), logarithm.cast(a.dtype()))
 }

@@ -1,7 +1,7 @@
 //! Linear algebra, on the last two axes of float tensors. Any axes before them are a batch.
 //!
-//! The device cannot raise an error, so a matrix that is singular, or not positive definite, gives infinities or NaN. Half
-//! precision is computed in `f32`.
+//! A matrix that is singular, or not positive definite, gives infinities or NaN, as a division by 0 or the root of a negative
+//! number does. Half precision is computed in `f32`.
 //!
 //! ```
 //! use markstep::{Tensor, linalg};
@@ -12,14 +12,19 @@
 //! # Ok::<(), markstep::Error>(())
 //! ```
 
+mod determinant;
+mod least_squares;
 mod lu;
 mod matrix;
 mod qr;
+mod repeated;
 mod routines;
 mod spectral;
 mod triangular;
 
-pub use lu::{det, inv, slogdet, solve};
+pub use determinant::{det, slogdet};
+pub use least_squares::{lstsq, pinv};
+pub use lu::{inv, solve};
 pub use qr::qr;
-pub use spectral::{eigh, lstsq, pinv, svd};
+pub use spectral::{eigh, svd};
 pub use triangular::{Triangle, cholesky, cholesky_solve, solve_triangular};

@@ -35,7 +35,7 @@ pub fn solve(routine: Routine, a: &Tensor, b: &Tensor) -> Tensor {
 }
 
 /// `next` is also given the count of the iterations before. It goes on while `continues`, and at most `count` times.
-fn repeat_while<const N: usize>(
+pub fn repeat_while<const N: usize>(
     count: usize,
     start: [Tensor; N],
     continues: impl Fn(&[Tensor]) -> Option<Tensor>,
@@ -60,11 +60,11 @@ fn repeat<const N: usize>(
     repeat_while(count, start, |_| None, next)
 }
 
-fn row(a: &Tensor, number: &Tensor) -> Tensor {
+pub fn row(a: &Tensor, number: &Tensor) -> Tensor {
     Tensor::apply(Op::DynamicSlice { axis: a.rank() - 2, len: 1 }, &[a, number])
 }
 
-fn column(a: &Tensor, number: &Tensor) -> Tensor {
+pub fn column(a: &Tensor, number: &Tensor) -> Tensor {
     Tensor::apply(Op::DynamicSlice { axis: a.rank() - 1, len: 1 }, &[a, number])
 }
 

@@ -1,11 +1,9 @@
-//! Eigenvalues, singular values, and least squares.
+//! Eigenvalues and singular values.
 //!
-//! A vector is fixed only up to its sign, so each is given the one that makes its largest element positive. Vectors of equal
-//! values are not fixed at all, and their turning into each other is left out of the gradient.
+//! A vector is fixed only up to its sign, so each is given the one that makes its largest element positive.
 
-use super::matrix::{
-    batched_as, epsilon, for_sides, is_diagonal, matrices, mirrored, over, pick_rows, rows, squares, unit_of,
-};
+use super::matrix::{is_diagonal, matrices, mirrored, pick_rows, rows, squares, unit_of};
+use super::repeated::Joined;
 use super::{qr, routines};
 use crate::target::Routine;
 use crate::tensor::{Keep, Order, Tensor, lit};
@@ -27,8 +25,19 @@ fn skew(x: &Tensor, y: &Tensor) -> Tensor {
     &product - product.t()
 }
 
+/// The differences between a row of `values`, with infinity on the diagonal, since no vector turns into itself.
+fn differences(values: &Tensor) -> Tensor {
+    off_diagonal(&(values - values.t()))
+}
+
+fn off_diagonal(gaps: &Tensor) -> Tensor {
+    is_diagonal(gaps).if_else(lit(f64::INFINITY), gaps)
+}
+
 /// The eigenvalues of a symmetric matrix in ascending order, and its eigenvectors as columns. It reads only the lower triangle,
 /// and its gradient is symmetric.
+///
+/// Where values repeat, a loss of only the values or only the vectors has its gradient. That of a loss of both may be NaN.
 #[track_caller]
 pub fn eigh(a: &Tensor) -> (Tensor, Tensor) {
     let (wide, _site, size) = (squares("eigh", a), trace::attribute_to_caller(), a.size(-1));
@@ -37,22 +46,27 @@ pub fn eigh(a: &Tensor) -> (Tensor, Tensor) {
     }
     let symmetric = mirrored(&wide.detach());
     let unit = unit_of(&symmetric);
-    let split = move |both: &Tensor| (rows(both, size, 1), rows(both, 0, size));
-    let (values, vectors) = split(&routines::call(Routine::Eigh, &(symmetric / &unit)));
-    let (values, order) = values.sort(-1, Order::Ascending);
-    let vectors = pick_rows(&vectors.t(), &order.squeeze(-2));
-    let both = Tensor::cat([(&vectors * sign_of_largest(&vectors)).t(), values * &unit], -2);
-    let (values, vectors) =
-        split(&both.poisoned_unless(Some(&unit.isfinite())).with_grad([&wide], move |grad, both| {
-            let ((values, vectors), (for_values, for_vectors)) = (split(both), split(grad));
-            let turning = over(&skew(&vectors, &for_vectors), &((&values - values.t()) * lit(2)));
-            [vectors.matmul(&is_diagonal(&turning).if_else(for_values, &turning)).matmul(&vectors.t())]
-        }));
+    let packed = routines::call(Routine::Eigh, &(symmetric / &unit));
+    let (values, order) = rows(&packed, size, 1).sort(-1, Order::Ascending);
+    let vectors = pick_rows(&rows(&packed, 0, size).t(), &order.squeeze(-2));
+    let Joined(joined) = Joined::new(&(values * &unit), &(&vectors * sign_of_largest(&vectors)).t());
+    let joined = joined.poisoned_unless(Some(&unit.isfinite())).with_grad([&wide], |grad, joined| {
+        let grad = Joined(grad.clone());
+        let [values, vectors] = Joined(joined.clone()).parts();
+        let [for_values, for_vectors] = grad.split();
+        let turning = grad.gaps(&values).divide_pairs(
+            &skew(&vectors, &for_vectors),
+            &differences(&values),
+            &for_vectors,
+        );
+        [vectors.matmul(&is_diagonal(&turning).if_else(for_values, &turning * lit(0.5))).matmul(&vectors.t())]
+    });
+    let [values, vectors] = Joined(joined).parts();
     (values.squeeze(-2).cast(a.dtype()), vectors.cast(a.dtype()))
 }
 
 /// The `u`, `s` and `vh` of `a = u @ diag(s) @ vh`, with `s` in descending order and as long as the shorter axis of `a`. That is
-/// PyTorch's `full_matrices=False`.
+/// PyTorch's `full_matrices=False`. Where values repeat, its gradient is as that of [`eigh`].
 #[track_caller]
 pub fn svd(a: &Tensor) -> (Tensor, Tensor, Tensor) {
     let (wide, _site) = (matrices("svd", a), trace::attribute_to_caller());
@@ -74,50 +88,34 @@ pub fn svd(a: &Tensor) -> (Tensor, Tensor, Tensor) {
     let signs = sign_of_largest(&v.t()).t();
     let u =
         q.matmul(&pick_rows(&rotation, &order).t()) * (sign_of(&diagonal.diagonal()).unsqueeze(-2) * &signs);
-    let all = Tensor::cat([u, s.unsqueeze(-2) * unit, v * signs], -2);
-    let split =
-        move |all: &Tensor| [rows(all, 0, height), rows(all, height, 1), rows(all, height + 1, width)];
-    let [u, s, v] = split(&all.with_grad([&wide], move |grad, all| {
-        let ([u, s, v], [for_u, for_s, for_v]) = (split(all), split(grad));
-        let (left, right) = (skew(&u, &for_u), skew(&v, &for_v));
-        let turning =
-            (over(&(&left + &right), &(&s - s.t())) + over(&(left - right), &(&s + s.t()))) * lit(0.5);
-        let mut product = u.matmul(&is_diagonal(&turning).if_else(for_s, &turning));
-        if height > width {
-            product += over(&(&for_u - u.matmul(&u.t().matmul(&for_u))), &s);
-        }
-        [product.matmul(&v.t())]
-    }));
+    let Joined(joined) = Joined::new(&(s.unsqueeze(-2) * unit), &Tensor::cat([u, v * signs], -2));
+    let joined = joined
+        .with_grad([&wide], |grad, joined| [svd_gradient(Joined(grad.clone()), Joined(joined.clone()))]);
+    let [s, vectors] = Joined(joined).parts();
+    let [u, v] = left_and_right(&vectors);
     (u.cast(a.dtype()), s.squeeze(-2).cast(a.dtype()), v.t().cast(a.dtype()))
 }
 
-/// The pseudoinverse. A singular value counts as 0 below the largest times the longer axis times the dtype's epsilon.
-#[track_caller]
-pub fn pinv(a: &Tensor) -> Tensor {
-    let (wide, _site) = (matrices("pinv", a), trace::attribute_to_caller());
-    if a.numel() == 0 {
-        return a.t();
-    }
-    let (u, s, vh) = svd(&wide.detach());
-    let least = s.max(Keep(-1)) * lit(epsilon(&wide) * a.size(-2).max(a.size(-1)) as f64);
-    let inverse = over(&vh.t(), &s.le(least).if_else(lit(0), &s).unsqueeze(-2)).matmul(&u.t());
-    let input = wide.clone();
-    // Unlike the gradient through the vectors, this holds where singular values are equal.
-    let gradient = move |grad: &Tensor, inverse: &Tensor| {
-        let is_tall = input.size(-2) >= input.size(-1);
-        let [a, p, g] = [&input, inverse, grad].map(|x| if is_tall { x.clone() } else { x.t() });
-        // No product is square in the longer axis.
-        let (spread, mixed) = (g.t().matmul(&p.matmul(&p.t())), p.matmul(&g.t()));
-        let sum = &spread - a.matmul(&p.matmul(&spread))
-            + p.t().matmul(&(&mixed - mixed.t() - mixed.matmul(&p.matmul(&a))));
-        [if is_tall { sum } else { sum.t() }]
-    };
-    inverse.with_grad([&wide], gradient).cast(a.dtype())
+/// Of singular vectors that lie one above the other. The right ones are a square.
+fn left_and_right(vectors: &Tensor) -> [Tensor; 2] {
+    let width = vectors.size(-1);
+    let height = vectors.size(-2) - width;
+    [rows(vectors, 0, height), rows(vectors, height, width)]
 }
 
-/// The shortest `x` that brings `a @ x` nearest to `b`, for `b` as in [`solve`](super::solve). `a` may have any shape and rank.
-#[track_caller]
-pub fn lstsq(a: &Tensor, b: &Tensor) -> Tensor {
-    let wide = matrices("lstsq", a);
-    for_sides("lstsq", a, b, |b| batched_as(&pinv(&wide), b).matmul(b))
+fn svd_gradient(grad: Joined, result: Joined) -> Tensor {
+    let [s, vectors] = result.parts();
+    let [for_s, for_vectors] = grad.split();
+    let [u, v] = left_and_right(&vectors);
+    let [for_u, for_v] = left_and_right(&for_vectors);
+    let gaps = grad.gaps(&s);
+    let left = skew(&u, &for_u);
+    let right = skew(&v, &for_v);
+    let together = gaps.divide_pairs(&(&left + &right), &differences(&s), &for_vectors);
+    let apart = gaps.divide_pairs(&(left - right), &off_diagonal(&(&s + s.t())), &for_vectors);
+    let mut product = u.matmul(&is_diagonal(&v).if_else(for_s, (together + apart) * lit(0.5)));
+    if u.size(-2) > u.size(-1) {
+        product += gaps.divide_columns(&(&for_u - u.matmul(&u.t().matmul(&for_u))), &s, &for_u);
+    }
+    product.matmul(&v.t())
 }

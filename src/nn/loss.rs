@@ -1,5 +1,6 @@
 //! Losses that are plain functions.
 
+use crate::ir::Requirement;
 use crate::tensor::{Tensor, composite, lit, require};
 use crate::types::Axes;
 use crate::types::DType;
@@ -79,36 +80,32 @@ pub fn smooth_l1_loss(input: &Tensor, target: &Tensor, beta: f64, reduction: Red
 }
 
 /// The absolute errors, where they are below `limit`, and those alone. An infinite error in the branch that is not
-/// taken would still make the gradient NaN.
+/// taken would still make the gradient NaN. The small ones keep their sign, as `abs` has no curvature at 0.
 #[track_caller]
 fn errors_below(limit: f64, input: &Tensor, target: &Tensor) -> (Tensor, Tensor, Tensor) {
-    let error = difference(input, target).to_float().abs();
-    let is_small = error.lt(limit);
+    let error = difference(input, target).to_float();
+    let size = error.abs();
+    let is_small = size.lt(limit);
     let small = is_small.if_else(&error, lit(0));
-    (error, is_small, small)
+    (size, is_small, small)
 }
 
 /// Binary cross-entropy from probabilities, with each logarithm kept above -100 and the gradient's divisor,
-/// `p * (1 - p)`, above 1e-12. A probability out of range gives NaN.
-/// [`BceWithLogits`](super::BceWithLogits) is more accurate.
+/// `p * (1 - p)`, above 1e-12. A probability or a target that is not from 0 to 1 is an
+/// [`Error::Data`](crate::Error::Data). [`BceWithLogits`](super::BceWithLogits) is more accurate.
 #[track_caller]
 pub fn binary_cross_entropy(input: &Tensor, target: &Tensor, reduction: Reduction) -> Tensor {
     require_same_shape("binary_cross_entropy", input, target);
     let dtype = difference(input, target).to_float().dtype();
-    reduction.apply(composite!(
-        "binary_cross_entropy",
-        (),
-        [p = input.cast(dtype), target = target.cast(dtype)],
-        {
-            let (log_p, log_rest) = (p.log(), (-p).log1p());
-            let losses = (target - lit(1)) * log_rest.maximum(lit(-100)) - target * log_p.maximum(lit(-100));
-            let (variance, error) = (p * (-p + lit(1)), p - target);
-            let divisor = variance.clamp_min(lit(1e-12f32)).poisoned_unless(Some(&variance.ge(lit(0))));
-            losses.with_grad([p, target], move |grad, _| {
-                [grad * &error / &divisor, grad * (&log_rest - &log_p)]
-            })
-        }
-    ))
+    let p = input.cast(dtype).checked("binary_cross_entropy", Requirement::Probability);
+    let target = target.cast(dtype).checked("binary_cross_entropy", Requirement::Probability);
+    reduction.apply(composite!("binary_cross_entropy", (), [p, target], {
+        let (log_p, log_rest) = (p.log(), (-p).log1p());
+        let losses = (target - lit(1)) * log_rest.maximum(lit(-100)) - target * log_p.maximum(lit(-100));
+        let (variance, error) = (p * (-p + lit(1)), p - target);
+        let divisor = variance.clamp_min(lit(1e-12f32));
+        losses.with_grad([p, target], move |grad, _| [grad * &error / &divisor, grad * (&log_rest - &log_p)])
+    }))
 }
 
 /// Minus the log-probability of each label, for `[batch, classes, ..]` and `[batch, ..]`. A label out of range

@@ -161,8 +161,8 @@ impl BatchNorm {
         }
         let (weight, bias) =
             (per_channel("BatchNorm", &self.weight, &wide), per_channel("BatchNorm", &self.bias, &wide));
-        let scale = (for_input("BatchNorm", &self.running_var, &wide) + self.eps).rsqrt();
-        let normalized = (&wide - per_channel("BatchNorm", &self.running_mean, &wide))
+        let scale = (self.running_var.cast(wide.dtype()) + self.eps).rsqrt();
+        let normalized = (&wide - per_channel("BatchNorm", &self.running_mean.cast(wide.dtype()), &wide))
             * per_channel("BatchNorm", &scale, &wide);
         (normalized * weight + bias).cast(x.dtype())
     }

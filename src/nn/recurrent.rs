@@ -81,9 +81,16 @@ fn step<C: Cell>(
     projected: &Tensor,
     is_within: Option<Tensor>,
 ) -> (C::State, Tensor) {
-    let next = cell.advance(projected, &state);
-    let (old, new) = (tensors_of(&state), tensors_of(&next));
-    let Some(is_within) = is_within else { return (next, new[0].clone()) };
+    let Some(is_within) = is_within else {
+        let next = cell.advance(projected, &state);
+        let output = tensors_of(&next).remove(0);
+        return (next, output);
+    };
+    let old = tensors_of(&state);
+    // The gradients of the weights multiply the state of a step that is discarded too.
+    let read = old.iter().map(|part| is_within.if_else(part, lit(0)));
+    let next = cell.advance(projected, &replaced(state, read));
+    let new = tensors_of(&next);
     let kept = new.iter().zip(old).map(|(new, old)| is_within.if_else(new, old));
     (replaced(next, kept), is_within.if_else(&new[0], lit(0)))
 }

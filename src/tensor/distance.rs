@@ -1,20 +1,17 @@
 //! Distances between all pairs of points.
 
 use super::operand::broadcast_shapes;
-use super::{Keep, Tensor, lit, require};
+use super::{Keep, Tensor, composite, lit, require};
 use crate::ir::Reduction;
 use crate::trace;
+use crate::types::DType;
 
-/// Up to this many coordinates, the differences fuse into one pass, which is as quick as a product and cancels nothing.
-const MAX_FUSED_COORDINATES: usize = 8;
-/// As in PyTorch, so few points never go through a product.
-const MAX_EXACT_POINTS: usize = 25;
+/// The differences in this many coordinates fuse into one pass over the distances. XLA does not vectorise a pass with 16.
+const FUSED_COORDINATES: usize = 8;
 
 impl Tensor {
     /// The `p`-norm of the difference between each row of `[.., m, width]` and each of `[.., n, width]`, as `[.., m, n]`. Where
     /// it is 0, so is its gradient.
-    ///
-    /// For `p` = 2, over 25 points and over 8 coordinates, it is `sqrt(a² + b² - 2ab)`, which loses the digits of close pairs.
     #[track_caller]
     pub fn cdist(&self, other: &Tensor, p: f64) -> Tensor {
         self.require_float("cdist");
@@ -28,24 +25,55 @@ impl Tensor {
             [self, other],
             "cdist: needs matrices of one width and dtype, whose other axes broadcast"
         );
-        let (_site, a, b, width) =
-            (trace::attribute_to_caller(), self.widened(), other.widened(), self.size(-1));
-        let difference = |a: &Tensor, b: &Tensor| a.unsqueeze(-2) - b.unsqueeze(-3);
-        let distances = if p == 2.0 && (1..=MAX_FUSED_COORDINATES).contains(&width) {
-            let pairs = a.unbind(-1).into_iter().zip(b.unbind(-1));
-            pairs
-                .map(|(a, b)| (a.unsqueeze(-1) - b.unsqueeze(-2)).square())
-                .sum::<Tensor>()
-                .sqrt_flat_at_zero()
-        } else if p == 2.0 && a.size(-2).max(b.size(-2)) > MAX_EXACT_POINTS {
-            let squares =
-                a.square().sum(Keep(-1)) + b.square().sum(-1).unsqueeze(-2) - (&a * lit(2)).matmul(&b.t());
-            squares.clamp_min(lit(0)).sqrt_flat_at_zero()
-        } else {
-            norm(&difference(&a, &b), p)
+        let _site = trace::attribute_to_caller();
+        let [a, b] = [self, other].map(Tensor::widened);
+        let distances = match p {
+            2.0 if self.size(-1) > 0 => euclidean(&a, &b),
+            _ => norm(&(a.unsqueeze(-2) - b.unsqueeze(-3)), p),
         };
         distances.cast(self.dtype())
     }
+}
+
+/// It subtracts before it squares. `a² + b² - 2ab` would be one product, but cancels the digits of close pairs.
+#[track_caller]
+fn euclidean(a: &Tensor, b: &Tensor) -> Tensor {
+    composite!("cdist", (), [a, b], {
+        let batch = broadcast_shapes(&a.shape()[..a.rank() - 2], &b.shape()[..b.rank() - 2]);
+        let batch = batch.expect("the caller has checked them");
+        let [a, b] = [a, b].map(|x| x.broadcast_to(&[&batch[..], &x.shape()[x.rank() - 2..]].concat()));
+        squared_distances(&a.detach(), &b.detach()).sqrt().with_grad(
+            [&a.clone(), &b.clone()],
+            move |grad, distances| {
+                // These products cancel too, but only the digits that `f64` adds.
+                let divisors = distances.eq(lit(0)).if_else(lit(f64::INFINITY), distances);
+                let weights = (grad / divisors).cast(DType::F64);
+                let [a, b] = [&a, &b].map(|x| x.cast(DType::F64));
+                let for_a = &a * weights.sum(Keep(-1)) - weights.matmul(&b);
+                let for_b = &b * weights.sum(-2).unsqueeze(-1) - weights.t().matmul(&a);
+                [for_a, for_b].map(|it| it.cast(grad.dtype()))
+            },
+        )
+    })
+}
+
+/// Of points with the same batch. A loop goes over groups of coordinates, so only the result is ever held.
+fn squared_distances(a: &Tensor, b: &Tensor) -> Tensor {
+    let sum_of_group = |a: &Tensor, b: &Tensor| {
+        let pairs = a.unbind(0).into_iter().zip(b.unbind(0));
+        pairs.map(|(a, b)| (a.unsqueeze(-1) - b.unsqueeze(-2)).square()).sum::<Tensor>()
+    };
+    let width = a.size(-1);
+    let count = width.div_ceil(FUSED_COORDINATES);
+    let size = width.div_ceil(count);
+    let coordinates = [a, b].map(|x| x.movedim(-1, 0).padded_with(0, [0, count * size - width, 0], 0.0));
+    if count == 1 {
+        return sum_of_group(&coordinates[0], &coordinates[1]);
+    }
+    let groups = coordinates.map(|x| x.unflatten(0, [count, size]));
+    let zeros = Tensor::constant(0.0, a.ty().with_size(a.rank() - 1, b.size(-2)));
+    let add = |total: &[Tensor], group: &[Tensor]| vec![&total[0] + sum_of_group(&group[0], &group[1])];
+    trace::checked(Tensor::scanned((count, false), &[zeros], &groups, add)).remove(0)
 }
 
 /// Over the last axis.
@@ -57,7 +85,6 @@ fn norm(x: &Tensor, p: f64) -> Tensor {
     match p {
         0.0 => x.abs().sign().sum(-1),
         1.0 => x.abs().sum(-1),
-        2.0 => x.norm(-1),
         f64::INFINITY if x.size(-1) > 0 => x.abs().reduced(Reduction::Max, [x.rank() - 1].into()),
         _ => power(&power(&x.abs(), p).sum(-1), p.recip()),
     }

@@ -141,6 +141,24 @@ impl Sweep {
     }
 
     #[track_caller]
+    fn max(&self, x: &Tensor) -> Tensor {
+        if self.padding == 0 {
+            let [peaks] =
+                self.fold([(x, f64::NEG_INFINITY)], |[best], [tap]| [tap.beats(&best).if_else(tap, best)]);
+            return peaks;
+        }
+        // The leading padding would win a tie at `-inf`, and take the gradient.
+        let mut line = vec![1; x.rank()];
+        line[self.axis] = x.shape()[self.axis];
+        let is_inside = Tensor::constant(1.0, Type::new(DType::Bool, &line));
+        let [peaks, _] =
+            self.fold([(x, f64::NEG_INFINITY), (&is_inside, 0.0)], |[best, was_inside], [tap, is_inside]| {
+                [(tap.beats(&best) | !&was_inside).if_else(tap, best), was_inside | is_inside]
+            });
+        peaks
+    }
+
+    #[track_caller]
     fn sum(&self, x: &Tensor) -> Tensor {
         let tiles = self.padding == 0 && self.dilation == 1 && self.count * self.taps == x.shape()[self.axis];
         if tiles && (self.stride == self.taps || self.count == 1) {
@@ -198,8 +216,7 @@ impl Tensor {
         // Overlapping windows add up gradients.
         let mut x = self.widened();
         for sweep in sweeps {
-            [x] =
-                sweep.fold([(&x, f64::NEG_INFINITY)], |[best], [tap]| [tap.beats(&best).if_else(tap, best)]);
+            x = sweep.max(&x);
         }
         x.cast(self.dtype())
     }

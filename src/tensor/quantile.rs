@@ -2,6 +2,7 @@
 
 use super::operand::{Value, common_type};
 use super::{Int, Operand, Order, ReduceAxes, Tensor, lit, require};
+use crate::ir::Requirement;
 use crate::types::{DType, Type};
 
 /// Where [`Tensor::searchsorted`] puts a value among equal ones.
@@ -11,6 +12,21 @@ pub enum Side {
     Left,
     /// After them.
     Right,
+}
+
+/// Up to this many elements, an `f32` fraction gives its rank in `f32`, where 0.1 of 10 is exactly 1.
+const MAX_F32_RANKS: usize = 1 << 16;
+
+/// The point at `weight`, from 0 up to 1, of the way from `below` to `above`.
+#[track_caller]
+fn between(below: &Tensor, above: &Tensor, weight: &Tensor) -> Tensor {
+    let gap = above - below;
+    let rest = -weight + lit(1);
+    let from_below = below + &gap * weight;
+    let from_nearer = weight.lt(lit(0.5)).if_else(&from_below, above - &gap * &rest);
+    // An end is infinite, or the ends are too far apart to subtract.
+    let blend = weight.eq(lit(0)).if_else(below, below * rest + above * weight);
+    gap.isfinite().if_else(from_nearer, blend).with_grad_of(&from_below)
 }
 
 /// Order statistics.
@@ -29,18 +45,22 @@ impl Tensor {
     }
 
     /// The value below which the fraction `q` of the elements lie, by linear interpolation, or NaN if one of them is. A vector
-    /// `q` adds a first axis. Out of `[0, 1]`, a number panics and a tensor gives NaN.
+    /// `q` adds a first axis. Out of `[0, 1]`, a number panics and a tensor is an [`Error::Data`](crate::Error::Data).
     #[track_caller]
     pub fn quantile(&self, q: impl Operand, axes: impl ReduceAxes) -> Tensor {
         self.require_float("quantile");
         let (axes, keep) = self.nonempty_axes("quantile", &axes);
         let rows = self.widened().with_axes_last(axes);
+        // A rank must keep its fraction, however many elements there are.
         let q = match q.value() {
-            Value::Tensor(q) => q.cast(rows.dtype()),
+            Value::Tensor(q) => {
+                let q = q.to_float().checked("quantile", Requirement::Probability);
+                if rows.size(-1) <= MAX_F32_RANKS { q.widened() } else { q.cast(DType::F64) }
+            }
             Value::Data(q, _) if !(0.0..=1.0).contains(&q.as_f64()) => {
                 panic!("quantile: q must be from 0 to 1, got {}", q.as_f64())
             }
-            number => rows.number("quantile", number),
+            number => number.to_type("quantile", &Type::scalar(DType::F64)).into_owned(),
         };
         require!(q.rank() <= 1, [q], "quantile: q must be a number or a vector");
         let (last, (sorted, _)) = (rows.rank() - 1, rows.sort(-1, Order::Ascending));
@@ -48,10 +68,7 @@ impl Tensor {
         let ranks = rows.isnan().any(-1).unsqueeze(-1).if_else(end, &fractions * end);
         let below = sorted.gathered(last, last, &ranks.floor().cast(DType::I64));
         let above = sorted.gathered(last, last, &ranks.ceil().cast(DType::I64).minimum(end));
-        let (weight, gap) = (&ranks - ranks.floor(), &above - &below);
-        let values = weight.lt(lit(0.5)).if_else(below + &gap * &weight, above - &gap * (-&weight + lit(1)));
-        let values =
-            values.poisoned_unless(Some(&(fractions.ge(lit(0)) & fractions.le(lit(1))))).movedim(-1, 0);
+        let values = between(&below, &above, &(&ranks - ranks.floor()).cast(rows.dtype())).movedim(-1, 0);
         let sizes = self.shape().iter().enumerate();
         let kept = sizes
             .filter_map(|(axis, &size)| if axes.contains(axis) { keep.then_some(1) } else { Some(size) });

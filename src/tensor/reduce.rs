@@ -97,12 +97,23 @@ impl Tensor {
         self.finish(self.cast(DType::Bool).reduced(Reduction::Max, axes), axes, keep)
     }
 
-    /// The Euclidean norm. Where it is 0, so is its gradient.
+    /// The Euclidean norm. Where it is 0, so is its gradient, and its second derivative is NaN.
     #[track_caller]
     pub fn norm(&self, axes: impl ReduceAxes) -> Tensor {
         let (axes, keep) = self.reduced_axes("norm", &axes);
-        let squares = self.to_float().widened().square().reduced(Reduction::Sum, axes);
-        self.finish(squares.sqrt_flat_at_zero(), axes, keep)
+        let lengths = composite!("norm", (axes), [x = self.to_float().widened()], {
+            let factor = x.squares(axes).rescaling(true);
+            let scaled = x * factor.spread(axes, x.shape());
+            let lengths = scaled.square().reduced(Reduction::Sum, axes).sqrt() / factor;
+            let input = x.clone();
+            lengths.with_grad([x], move |grad, lengths| {
+                let spread = |it: &Tensor| it.spread(axes, input.shape());
+                let is_zero = lengths.eq(lit(0));
+                let direction = &input / spread(&is_zero.if_else(lit(f64::INFINITY), lengths));
+                [(direction * spread(grad)).at_apex(&input, &spread(&is_zero))]
+            })
+        });
+        self.finish(lengths, axes, keep)
     }
 
     /// `log(sum(exp(x)))`, without overflow.
@@ -117,10 +128,32 @@ impl Tensor {
         self.finish(total.log() + shift, axes, keep)
     }
 
+    /// This gradient of a length of `x`, whose own derivative is NaN where the length `is_zero`. Taking it for 0 there would
+    /// give the square of a length no curvature.
+    pub(crate) fn at_apex(&self, x: &Tensor, is_zero: &Tensor) -> Tensor {
+        let steepness = is_zero.if_else(x.filled(f64::NAN), lit(0));
+        self.with_grad([self, x], move |grad, _| [grad.clone(), grad * &steepness])
+    }
+
+    /// The sum of the squares, without a gradient.
     #[track_caller]
-    pub(crate) fn sqrt_flat_at_zero(&self) -> Tensor {
-        let is_zero = self.eq(lit(0));
-        is_zero.if_else(lit(0), is_zero.if_else(lit(1), self).sqrt())
+    pub(super) fn squares(&self, axes: Axes) -> Tensor {
+        self.detach().square().reduced(Reduction::Sum, axes)
+    }
+
+    /// For sums of squares, a power of 2 by which to multiply their terms so that the sums are far from overflowing, and with
+    /// `lifts` from vanishing. It is 1 for all but extreme values.
+    #[track_caller]
+    pub(super) fn rescaling(&self, lifts: bool) -> Tensor {
+        composite!("rescaling", (lifts), [squares = self], {
+            let [ceiling, floor, lowering, lift] = match squares.dtype() {
+                DType::F64 => [1016, -900, -560, 600],
+                _ => [120, -80, -80, 90],
+            }
+            .map(|exponent| lit(2f64.powi(exponent)));
+            let factor = squares.gt(ceiling).if_else(lowering, squares.filled(1.0));
+            if lifts { squares.lt(floor).if_else(lift, factor) } else { factor }
+        })
     }
 
     #[track_caller]

@@ -5,6 +5,8 @@ use super::{Ints, Padding, Tensor, lit, require};
 use crate::trace;
 use crate::types::{Axes, DType};
 
+const CUBIC_TAPS: f64 = 4.0;
+
 /// How to read between elements, along each spatial axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -127,6 +129,11 @@ impl GridOptions {
         let (last, margin) = (size as f64 - 1.0, if self.align_corners { 0.0 } else { 0.5 });
         let span = last + 2.0 * margin;
         let position = (coordinate + lit(1)) * lit(span / 2.0) - lit(margin);
+        // An infinite position has no fraction to give weights. Every tap is outside well before that.
+        let position = match self.padding {
+            Padding::Reflect => position,
+            _ => position.clamp(lit(-CUBIC_TAPS), lit(last + CUBIC_TAPS)),
+        };
         let clipped = |x: &Tensor| x.le(lit(0)).if_else(lit(0), x.ge(lit(last)).if_else(lit(last), x));
         let inside = |x: &Tensor| match self.padding {
             Padding::Reflect if span > 0.0 => {
@@ -168,6 +175,11 @@ fn taps(mode: Interpolation, position: &Tensor) -> Vec<[Tensor; 2]> {
     (first..).zip(weights).map(|(offset, weight)| [&below + lit(offset), weight]).collect()
 }
 
+/// An element whose weight is 0 is not read, so gives 0 even if it is not finite.
+fn weighted(values: &Tensor, weights: &Tensor) -> Tensor {
+    weights.eq(lit(0)).if_else(lit(0), values * weights)
+}
+
 /// Resampling, of `[batch, channels, spatial..]`.
 impl Tensor {
     /// Resizes the spatial axes. Shrinking does not average over what it skips.
@@ -198,7 +210,7 @@ impl Tensor {
             let blend = |position: Tensor| {
                 let others = Axes::from([axis]).complement(x.rank());
                 let term = |[at, weight]: [Tensor; 2]| {
-                    read(&at) * weight.spread(others, &x.ty().with_size(axis, new).shape)
+                    weighted(&read(&at), &weight.spread(others, &x.ty().with_size(axis, new).shape))
                 };
                 taps(options.mode, &position).into_iter().map(term).sum()
             };
@@ -254,7 +266,9 @@ impl Tensor {
         }
         let outside = if let Padding::Constant(value) = options.padding { value } else { 0.0 };
         let term = |[place, is_inside, weight]: [Tensor; 3]| {
-            is_inside.unsqueeze(-1).if_else(pixels.gathered(1, 1, &place), outside) * weight.unsqueeze(-1)
+            let values = is_inside.unsqueeze(-1).if_else(pixels.gathered(1, 1, &place), outside);
+            // A weight of 0 still has a slope.
+            weighted(&values, &weight.unsqueeze(-1)).with_grad_of(&(&values * weight.unsqueeze(-1)))
         };
         corners.into_iter().map(term).sum::<Tensor>().movedim(-1, 1).cast(self.dtype())
     }

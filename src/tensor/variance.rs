@@ -16,7 +16,7 @@ impl Tensor {
         self.dispersion("var", &axes, correction.into())
     }
 
-    /// The square root of [`var`](Tensor::var). Where it is 0, so is its gradient.
+    /// The square root of [`var`](Tensor::var). Where it is 0, so is its gradient, and its second derivative is NaN.
     #[track_caller]
     pub fn std(&self, axes: impl ReduceAxes, correction: impl Into<f64>) -> Tensor {
         self.dispersion("std", &axes, correction.into())
@@ -43,10 +43,13 @@ impl Tensor {
                         [&each * (freedom.reciprocal() * lit(2)) * spread(&unit, &each) * spread(grad, &each)]
                     });
                 }
-                let root = variance.sqrt_flat_at_zero();
+                let is_zero = variance.eq(lit(0));
+                let root = is_zero.if_else(lit(0), is_zero.if_else(lit(1), variance).sqrt());
+                let input = x.clone();
                 (&root * unit).with_grad([x], move |grad, _| {
-                    let divisor = root.eq(lit(0)).if_else(lit(f64::INFINITY), &root * &freedom);
-                    [&each / spread(&divisor, &each) * spread(grad, &each)]
+                    let divisor = is_zero.if_else(lit(f64::INFINITY), &root * &freedom);
+                    let gradient = &each / spread(&divisor, &each) * spread(grad, &each);
+                    [gradient.at_apex(&input, &spread(&is_zero, &each))]
                 })
             })
         });

@@ -1,5 +1,7 @@
 //! Factorizations of matrices large enough for every path of their kernels, by what defines them. Also the ops' other edges.
 
+mod degenerate;
+
 use markstep::fft::{self, StftOptions};
 use markstep::linalg::{self, Triangle};
 use markstep::prelude::*;

@@ -1,5 +1,7 @@
 //! Values that a careless compiler or gradient rule gets wrong.
 
+mod extremes;
+
 use markstep::bf16;
 use markstep::internals::{self, Literal};
 use markstep::prelude::*;
