@@ -176,7 +176,7 @@ impl Weights {
         Tensor::evaluate(self.tensors.values().flatten(), "loading")?;
         model.visit_mut(&mut module::Path::default(), &mut |path, tensor| {
             if let Some(loaded) = self.get(path.name()) {
-                *tensor = loaded.clone();
+                tensor.assign(loaded.clone());
             }
         });
         Ok(())

@@ -133,11 +133,16 @@ pub(crate) fn tensors_of(module: &(impl Module + ?Sized)) -> Vec<Tensor> {
     tensors
 }
 
-/// Takes as many of `tensors` as the module has.
+/// Takes as many of `tensors` as the module has. One that has been through a loop or a collective stays the parameter that it was.
 pub(crate) fn replaced<M: Module>(mut module: M, tensors: impl IntoIterator<Item = Tensor>) -> M {
     let mut tensors = tensors.into_iter();
     module.visit_mut(&mut Path::default(), &mut |_, tensor| {
-        *tensor = tensors.next().expect("every visit meets the same tensors");
+        let new = tensors.next().expect("every visit meets the same tensors");
+        if new.lineage.is_mixed() && new.shape() == tensor.shape() {
+            tensor.assign(new);
+        } else {
+            *tensor = new;
+        }
     });
     module
 }

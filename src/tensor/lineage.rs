@@ -70,6 +70,10 @@ impl Lineage {
         self.identity.as_ref().map(Arc::downgrade)
     }
 
+    pub fn is_mixed(&self) -> bool {
+        self.is_mixed
+    }
+
     pub fn goes_by_name(&self) -> bool {
         self.identity.as_ref().map_or(self.is_mixed, |identity| identity.goes_by_name)
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use markstep::checkpoint::{self, Weights};
 use markstep::optim::{Average, Lbfgs};
+use markstep::parallel::{Group, Mesh, Published, spawn, unshard};
 use markstep::prelude::*;
 use tempfile::NamedTempFile;
 
@@ -83,6 +84,8 @@ const CHANGES: &[(&str, Change, &[i32])] = &[
     ("mixed", |members| mix(members), &[6, 6, 6]),
     ("removed, clamped and evaluated", remove_and_clamp, &[6, 6]),
     ("reversed and cast", reverse_and_cast, &[6, 6, 6]),
+    ("reversed and loaded", reverse_and_load, &[6, 6, 6]),
+    ("carried through a loop and reversed", carry_and_reverse, &[6, 6, 6]),
 ];
 
 fn assign_and_reverse(members: &mut [Member]) {
@@ -96,6 +99,18 @@ fn remove_and_clamp(members: &mut Vec<Member>) {
     members.remove(0);
     clamp(members);
     mark_step().unwrap();
+}
+
+fn reverse_and_load(members: &mut Vec<Member>) {
+    members.reverse();
+    let file = NamedTempFile::new().unwrap();
+    checkpoint::save(file.path(), members).unwrap();
+    checkpoint::load(file.path(), members).unwrap();
+}
+
+fn carry_and_reverse(members: &mut Vec<Member>) {
+    (*members, ()) = markstep::scan(members, &Tensor::zeros(2), |members, _| (members, ()));
+    members.reverse();
 }
 
 fn reverse_and_cast(members: &mut Vec<Member>) {
@@ -164,6 +179,24 @@ fn members_may_change_just_before_a_save_or_just_after_a_resume() {
             assert_as_if_alone(&members, steps);
             assert_eq!(optimizer.named_tensors().len(), members.len());
         }
+    });
+}
+
+#[test]
+fn state_follows_a_model_that_is_sharded_published_or_broadcast() {
+    on_devices(|_| {
+        let (mut members, mut optimizer) = trained();
+        Mesh::new([("data", 2)]).unwrap().fully_shard(&mut members, "data");
+        members = Published::new(&unshard(members).unwrap()).unwrap().latest().to_vec();
+        members.swap(0, 1);
+        train(&mut members, &mut optimizer, 1);
+        let job = |world: &Group| {
+            let mut members = world.broadcast(members.clone(), 0);
+            members.swap(1, 2);
+            train(&mut members, &mut optimizer.clone(), 1);
+            assert_as_if_alone(&members, &[7, 7, 7]);
+        };
+        spawn(0..2, succeeding(job)).unwrap();
     });
 }
 
