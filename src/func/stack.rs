@@ -25,7 +25,11 @@ pub fn stack<M: Module + Clone>(members: &[M]) -> M {
         }
     }
     let (_site, rows) = (trace::attribute_to_caller(), Vec::from_iter(members.iter().map(tensors_of)));
-    let column = |index: usize| Tensor::stack(Vec::from_iter(rows.iter().map(|row| &row[index])), 0);
+    let column = |index: usize| {
+        let mut column = Tensor::stack(Vec::from_iter(rows.iter().map(|row| &row[index])), 0);
+        column.lineage.stacked_axes = rows[0][index].lineage.stacked_axes + 1;
+        column
+    };
     replaced(members[0].clone(), (0..rows[0].len()).map(column))
 }
 
@@ -37,7 +41,12 @@ pub fn stack<M: Module + Clone>(members: &[M]) -> M {
 pub fn unstack<M: Module + Clone>(stacked: &M) -> Vec<M> {
     let (count, tensors) = (trace::checked(length("unstack", stacked)), tensors_of(stacked));
     let _site = trace::attribute_to_caller();
-    (0..count).map(|row| replaced(stacked.clone(), tensors.iter().map(|tensor| tensor.i(row)))).collect()
+    let member = |tensor: &Tensor, row: usize| {
+        let mut member = tensor.i(row);
+        member.lineage.stacked_axes = tensor.lineage.stacked_axes.saturating_sub(1);
+        member
+    };
+    (0..count).map(|row| replaced(stacked.clone(), tensors.iter().map(|it| member(it, row)))).collect()
 }
 
 /// Such as `` `weight` is f32[2] ``.

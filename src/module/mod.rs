@@ -69,6 +69,8 @@ pub struct Path {
     name: String,
     is_frozen: bool,
     pub(crate) is_optimizer_state: bool,
+    /// Whether the tensor here is a convolution's weight.
+    pub(crate) is_kernel: bool,
 }
 
 impl Path {

@@ -1,27 +1,54 @@
 //! Convolution layers.
 
 use super::{for_input, init, optional_for_input};
-use crate::module;
+use crate::module::{Module, Path, Structure};
 use crate::tensor::{ConvOptions, Tensor};
 
-module! {
-    /// A convolution over as many spatial axes as its kernel has: PyTorch's `Conv1d`, `Conv2d`, `Conv3d` and
-    /// their transposes.
-    ///
-    /// ```
-    /// # use markstep::prelude::*;
-    /// let conv = Conv::new(3, 16, [3, 3], ConvOptions::new().stride(2).padding(1));
-    /// assert_eq!(conv.forward(&Tensor::zeros([8, 3, 32, 32])).shape(), [8, 16, 16, 16]);
-    /// ```
-    #[derive(Clone, Debug)]
-    pub struct Conv {
-        /// `[outputs, inputs / groups, kernel..]`, or `[inputs, outputs / groups, kernel..]` if transposed.
-        pub weight: Tensor,
-        /// `[outputs]`
-        pub bias: Option<Tensor>,
-        options: ConvOptions,
-        is_transposed: bool,
+/// A convolution over as many spatial axes as its kernel has: PyTorch's `Conv1d`, `Conv2d`, `Conv3d` and
+/// their transposes.
+///
+/// ```
+/// # use markstep::prelude::*;
+/// let conv = Conv::new(3, 16, [3, 3], ConvOptions::new().stride(2).padding(1));
+/// assert_eq!(conv.forward(&Tensor::zeros([8, 3, 32, 32])).shape(), [8, 16, 16, 16]);
+/// ```
+#[derive(Clone, Debug)]
+pub struct Conv {
+    /// `[outputs, inputs / groups, kernel..]`, or `[inputs, outputs / groups, kernel..]` if transposed.
+    pub weight: Tensor,
+    /// `[outputs]`
+    pub bias: Option<Tensor>,
+    options: ConvOptions,
+    is_transposed: bool,
+}
+
+/// Written out so that the path says which tensor is a kernel. By its shape, that could be a stack of matrices.
+impl Module for Conv {
+    fn visit(&self, path: &mut Path, visitor: &mut dyn FnMut(&Path, &Tensor)) {
+        enter_kernel(path, |path| visitor(path, &self.weight));
+        path.enter_field("bias", |path| self.bias.visit(path, visitor));
     }
+
+    fn visit_mut(&mut self, path: &mut Path, visitor: &mut dyn FnMut(&Path, &mut Tensor)) {
+        enter_kernel(path, |path| visitor(path, &mut self.weight));
+        path.enter_field("bias", |path| self.bias.visit_mut(path, visitor));
+    }
+
+    fn set_training(&mut self, _: bool) {}
+
+    fn describe(&self, structure: &mut Structure) {
+        structure.enter_type::<Conv>();
+        self.weight.describe(structure);
+        self.bias.describe(structure);
+        self.options.describe(structure);
+        self.is_transposed.describe(structure);
+    }
+}
+
+fn enter_kernel(path: &mut Path, visit: impl FnOnce(&mut Path)) {
+    path.is_kernel = true;
+    path.enter_field("weight", visit);
+    path.is_kernel = false;
 }
 
 impl Conv {

@@ -7,10 +7,14 @@ use super::group::Names;
 use super::optimizer::Optimizer;
 use super::rule::{Layout, Rule, Settings, Step, unpack};
 use super::schedule::Schedule;
-use crate::tensor::{Tensor, composite, lit};
+use crate::tensor::{Keep, Tensor, composite, lit};
 
 /// Muon for the parameters with two axes or more, and [`AdamW`](super::AdamW) for the rest. By default it has momentum 0.95
-/// with Nesterov's look ahead, and weight decay 0.1. A kernel counts as a matrix with a row for each output.
+/// with Nesterov's look ahead, and weight decay 0.1.
+///
+/// Each member of a [`stack`](crate::stack) is updated as if it were alone. A [`Conv`](crate::nn::Conv)'s weight, or any with
+/// four axes or more, counts as a matrix with a row for each position on its first axis. Any other with three axes, such as the
+/// weight of several experts, is a stack of matrices.
 pub type Muon = Optimizer<MuonRule>;
 
 /// The rule of [`Muon`].
@@ -60,20 +64,26 @@ impl Muon {
 }
 
 impl MuonRule {
-    fn takes(&self, Layout { name, shape }: Layout) -> bool {
-        shape.len() >= 2
-            && !shape.contains(&0)
-            && !self.excluded.as_ref().is_some_and(|names| names.matches(name))
+    fn takes(&self, Layout { name, shape, stacked_axes, .. }: Layout) -> bool {
+        let is_excluded = self.excluded.as_ref().is_some_and(|names| names.matches(name));
+        shape.len() >= stacked_axes + 2 && !shape.contains(&0) && !is_excluded
     }
 }
 
-/// Five steps of a Newton-Schulz iteration, which bring every singular value near to 1.
-fn orthogonalized(matrix: &Tensor) -> Tensor {
-    if matrix.size(0) > matrix.size(1) {
-        return orthogonalized(&matrix.t()).t();
+/// How many of a parameter's first axes count its matrices.
+fn batch_axes(Layout { shape, stacked_axes, is_kernel, .. }: Layout) -> usize {
+    let holds_matrices = shape.len() == stacked_axes + 3 && !is_kernel;
+    stacked_axes + usize::from(holds_matrices)
+}
+
+/// Five steps of a Newton-Schulz iteration, which bring every singular value of each matrix near to 1.
+fn orthogonalized(matrices: &Tensor) -> Tensor {
+    let transposed = |x: &Tensor| x.transpose(-2, -1);
+    if matrices.size(-2) > matrices.size(-1) {
+        return transposed(&orthogonalized(&transposed(matrices)));
     }
-    (0..5).fold(matrix / matrix.norm(..).maximum(lit(1e-7)), |x, _| {
-        let gram = x.matmul(&x.t());
+    (0..5).fold(matrices / matrices.norm(Keep([-2, -1])).maximum(lit(1e-7)), |x, _| {
+        let gram = x.matmul(&transposed(&x));
         &x * lit(3.4445) + (&gram * lit(-4.775) + gram.matmul(&gram) * lit(2.0315)).matmul(&x)
     })
 }
@@ -106,15 +116,16 @@ impl Rule for MuonRule {
             })
         };
         state[0] = blend(&state[0]);
-        let (direction, matches_adamw) =
-            (if self.nesterov { blend(&state[0]) } else { state[0].clone() }, self.matches_adamw);
-        composite!("muon_step", (matches_adamw), [parameter, direction, coefficients], {
+        let direction = if self.nesterov { blend(&state[0]) } else { state[0].clone() };
+        let matches_adamw = self.matches_adamw;
+        let batch_axes = batch_axes(step.layout);
+        composite!("muon_step", (matches_adamw, batch_axes), [parameter, direction, coefficients], {
             let [_, _, _, _, decay, _, _, _, _, rate] = unpack(coefficients, &[]);
-            let matrix = direction.flatten(1, -1);
-            let [height, width] = matrix.dims().map(|size| size as f64);
+            let matrices = direction.flatten(batch_axes + 1, -1);
+            let [height, width] = [-2, -1].map(|axis| matrices.size(axis) as f64);
             let scale =
                 if matches_adamw { 0.2 * height.max(width).sqrt() } else { (height / width).max(1.0).sqrt() };
-            parameter * decay - orthogonalized(&matrix).reshaped(parameter.shape()) * (rate * lit(scale))
+            parameter * decay - orthogonalized(&matrices).reshaped(parameter.shape()) * (rate * lit(scale))
         })
     }
 }

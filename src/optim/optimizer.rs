@@ -152,7 +152,12 @@ impl<R: Rule> Optimizer<R> {
         let group = self.group_of(name);
         let state = self.state.claim(entry, name, &mut parameter.lineage);
         let mut wide = without_lineage(parameter.widened());
-        let layout = Layout { name, shape: parameter.shape() };
+        let layout = Layout {
+            name,
+            shape: parameter.shape(),
+            stacked_axes: parameter.lineage.stacked_axes.into(),
+            is_kernel: path.is_kernel,
+        };
         state.prepare(&self.rule, layout, &wide);
         state.steps += 1;
         let has_master = self.has_master_weights && parameter.dtype().is_half();

@@ -96,6 +96,10 @@ pub struct Step<'a> {
 pub struct Layout<'a> {
     pub name: &'a str,
     pub shape: &'a [usize],
+    /// How many of its first axes count the members of a stack.
+    pub stacked_axes: usize,
+    /// Whether it is a convolution's weight.
+    pub is_kernel: bool,
 }
 
 /// The numbers that one parameter's update depends on.

@@ -25,11 +25,13 @@ pub struct Lineage {
     pub updates: u32,
     /// Made from several parameters, or from rearranged elements of one. It then has no identity.
     is_mixed: bool,
+    /// How many of its first axes count the members of a [`stack`](crate::stack).
+    pub stacked_axes: u8,
 }
 
 impl Lineage {
     /// Of a tensor for which only its name can say which parameter it is.
-    pub const MIXED: Lineage = Lineage { identity: None, updates: 0, is_mixed: true };
+    pub const MIXED: Lineage = Lineage { identity: None, updates: 0, is_mixed: true, stacked_axes: 0 };
 
     #[inline]
     pub(super) fn of_result<'a>(
@@ -41,19 +43,25 @@ impl Lineage {
             return Lineage::default();
         }
         let mut identity = None;
-        let mut updates = 0;
+        let mut merged = Lineage::default();
         for (operand, lineage) in operands {
-            if lineage.is_mixed {
-                return Lineage::MIXED;
+            merged.is_mixed |= lineage.is_mixed;
+            if lineage.stacked_axes > merged.stacked_axes && operand.ty.shape == result.ty.shape {
+                merged.stacked_axes = lineage.stacked_axes;
             }
-            let Some(own) = &lineage.identity else { continue };
-            if identity.is_some_and(|other| !Arc::ptr_eq(own, other)) || !keeps_places(operand, result) {
-                return Lineage::MIXED;
+            if let Some(own) = lineage.identity.as_ref().filter(|_| !merged.is_mixed) {
+                merged.is_mixed =
+                    identity.is_some_and(|other| !Arc::ptr_eq(own, other)) || !keeps_places(operand, result);
+                merged.updates = merged.updates.max(lineage.updates);
+                identity = Some(own);
             }
-            identity = Some(own);
-            updates = updates.max(lineage.updates);
         }
-        Lineage { identity: identity.cloned(), updates, is_mixed: false }
+        if merged.is_mixed {
+            merged.updates = 0;
+        } else {
+            merged.identity = identity.cloned();
+        }
+        merged
     }
 
     pub fn identity(&self) -> Option<*const Identity> {

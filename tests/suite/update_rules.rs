@@ -101,6 +101,56 @@ fn muon_resumes_and_leaves_the_rest_to_adamw() {
     });
 }
 
+/// Three steps of Muon, with gradients that are `scale` times a function of the weights.
+fn after_muon<M: Module>(mut model: M, scale: impl Fn(&Tensor) -> Tensor) -> M {
+    let mut optimizer = Muon::new(0.05);
+    for _ in 0..3 {
+        let tensors = model.named_tensors().into_iter();
+        let gradients = tensors.map(|(name, tensor)| (name, scale(&(tensor * 9).sin()))).collect();
+        optimizer.step(&mut model, gradients);
+    }
+    model
+}
+
+#[track_caller]
+fn assert_muon_takes_each_as_if_alone<M: Module + Clone>(members: [M; 2]) {
+    let thrice_the_second = |rows: &Tensor| Tensor::stack([rows.i(0), rows.i(1) * 3], 0);
+    let mut stacked = markstep::stack(&members);
+    stacked.cast_floats(DType::F64);
+    let together = after_muon(stacked, thrice_the_second);
+    let [first, second] = members;
+    let apart = markstep::stack(&[after_muon(first, Tensor::clone), after_muon(second, |it| it * 3)]);
+    for ((_, together), (_, apart)) in together.named_tensors().iter().zip(apart.named_tensors()) {
+        assert_close(together, &values(&apart), 1e-4);
+    }
+}
+
+#[test]
+fn muon_takes_each_member_of_a_stack_as_if_alone() {
+    markstep::seed(0);
+    on_interpreter(|| {
+        assert_muon_takes_each_as_if_alone([wave(0.0, &[2, 2]), wave(5.0, &[2, 2])]);
+        assert_muon_takes_each_as_if_alone([(); 2].map(|()| Linear::new(2, 3)));
+        assert_muon_takes_each_as_if_alone([(); 2].map(|()| Conv::new(2, 3, [2], ConvOptions::new())));
+        assert_muon_takes_each_as_if_alone([(); 2].map(|()| Conv::new(2, 3, [2, 2], ConvOptions::new())));
+        assert_muon_takes_each_as_if_alone([(); 2].map(|()| markstep::stack(&mlp(&[2, 2, 2]))));
+    });
+}
+
+#[test]
+fn muon_takes_three_axes_for_matrices_unless_they_are_a_convolutions() {
+    on_interpreter(|| {
+        let weight = wave(0.0, &[2, 3, 2]);
+        let rows = after_muon([weight.i(0), weight.i(1)], Tensor::clone);
+        assert_close(&after_muon(weight.clone(), Tensor::clone), &values(&Tensor::stack(rows, 0)), 1e-4);
+
+        let mut conv = Conv::new(3, 2, [2], ConvOptions::new());
+        conv.weight = weight.clone();
+        let matrix = after_muon(weight.flatten(1, -1), Tensor::clone);
+        assert_close(&after_muon(conv, Tensor::clone).weight, &values(&matrix), 1e-4);
+    });
+}
+
 #[test]
 fn averages_match() {
     on_interpreter(|| {
