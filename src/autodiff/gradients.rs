@@ -1,34 +1,57 @@
 //! A model's gradients, by parameter name.
 
 use std::ops::{AddAssign, Index};
+use std::sync::Weak;
 
 use compact_str::CompactString;
 use indexmap::IndexMap;
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use crate::module::{Module, Path, Structure};
+use crate::tensor::lineage::Identity;
 use crate::tensor::{Tensor, lit};
 
 /// What [`value_and_grad`](crate::value_and_grad) returns and an optimizer consumes. A parameter that the loss
 /// does not reach has no entry. Accumulate over batches with `+=`, starting from `Gradients::default()`. A sum of
-/// half-precision gradients is `f32`, so that it does not stall.
+/// half-precision gradients is `f32`, so that it does not stall. If members move meanwhile, each gradient still reaches its
+/// own parameter.
 #[derive(Clone, Debug, Default)]
-pub struct Gradients(pub(super) IndexMap<CompactString, Tensor, FxBuildHasher>);
+pub struct Gradients(pub(super) IndexMap<CompactString, Gradient, FxBuildHasher>);
+
+#[derive(Clone, Debug)]
+pub(super) struct Gradient {
+    pub tensor: Tensor,
+    /// The parameter that it was taken by, unless the user made it.
+    pub owner: Option<Weak<Identity>>,
+}
+
+impl Gradient {
+    fn owner(&self) -> Option<*const Identity> {
+        self.owner.as_ref().map(Weak::as_ptr)
+    }
+
+    fn has_living_owner(&self) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.strong_count() > 0)
+    }
+}
+
+/// The name that each of some parameters has now, with its identity.
+type Places<'a> = [(&'a str, Option<*const Identity>)];
 
 impl Gradients {
     /// The gradient of the parameter with this name.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.0.get(name)
+        self.0.get(name).map(|gradient| &gradient.tensor)
     }
 
     /// Names and gradients, in the model's order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
-        self.0.iter().map(|(name, gradient)| (name.as_str(), gradient))
+        self.0.iter().map(|(name, gradient)| (name.as_str(), &gradient.tensor))
     }
 
     /// As [`iter`](Gradients::iter), to change them.
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = (&str, &mut Tensor)> {
-        self.0.iter_mut().map(|(name, gradient)| (name.as_str(), gradient))
+        self.0.iter_mut().map(|(name, gradient)| (name.as_str(), &mut gradient.tensor))
     }
 
     /// Drops the gradients whose names fail `keep`, which freezes those parameters for this step. A dropped
@@ -40,7 +63,7 @@ impl Gradients {
     /// Multiplies every gradient by `factor`.
     #[track_caller]
     pub fn scale(&mut self, factor: f64) {
-        for gradient in self.0.values_mut() {
+        for (_, gradient) in self.iter_mut() {
             *gradient *= factor;
         }
     }
@@ -50,12 +73,64 @@ impl Gradients {
     #[track_caller]
     pub fn clip_norm(&mut self, max_norm: f64) -> Tensor {
         let _site = crate::trace::attribute_to_caller();
-        let norm = self.0.values().map(|gradient| gradient.widened().square().sum(..)).sum::<Tensor>().sqrt();
+        let norm =
+            self.iter().map(|(_, gradient)| gradient.widened().square().sum(..)).sum::<Tensor>().sqrt();
         let factor = (max_norm / (&norm + lit(1e-6))).minimum(lit(1));
-        for gradient in self.0.values_mut() {
+        for (_, gradient) in self.iter_mut() {
             *gradient = gradient.rounded_once(|gradient| gradient * factor.cast(gradient.dtype()));
         }
         norm
+    }
+
+    /// The gradient with this name, and whether nothing says that it is another parameter's than this one's.
+    pub(crate) fn get_for(&self, name: &str, parameter: &Tensor) -> Option<(&Tensor, bool)> {
+        let gradient = self.0.get(name)?;
+        Some((&gradient.tensor, gradient.owner().is_none_or(|it| Some(it) == parameter.lineage.identity())))
+    }
+
+    /// Renames the gradients of parameters that have moved within `model`, and leaves out those of dropped ones.
+    pub(crate) fn follow(&mut self, model: &(impl Module + ?Sized)) {
+        let mut names = Vec::new();
+        model.visit(&mut Path::default(), &mut |path, tensor| {
+            names.push((
+                CompactString::new(path.name()),
+                tensor.lineage.identity().filter(|_| path.trains(tensor)),
+            ));
+        });
+        let places = Vec::from_iter(names.iter().map(|(name, identity)| (name.as_str(), *identity)));
+        if self.rename(&places) {
+            let places = FxHashMap::from_iter(places);
+            let is_dropped = |it: &Gradient| it.owner.is_some() && !it.has_living_owner();
+            self.0.retain(|name, gradient| places.contains_key(name.as_str()) || !is_dropped(gradient));
+        }
+    }
+
+    /// Gives each gradient its parameter's name among `places`, and returns whether any was there. If none was, these are
+    /// gradients of another copy of the model, and go by name.
+    fn rename(&mut self, places: &Places) -> bool {
+        let owner_at = FxHashMap::from_iter(places.iter().copied());
+        let name_of = FxHashMap::from_iter(places.iter().filter_map(|&(name, owner)| Some((owner?, name))));
+        let new_name = |name: &CompactString, gradient: &Gradient| match owner_at.get(name.as_str()) {
+            Some(&owner) if owner.is_some() && owner == gradient.owner() => Some(name.clone()),
+            _ => name_of.get(&gradient.owner()?).map(CompactString::new),
+        };
+        let new_names = Vec::from_iter(self.0.iter().map(|(name, gradient)| new_name(name, gradient)));
+        let claimed = FxHashSet::from_iter(new_names.iter().flatten());
+        for ((old, gradient), new) in std::mem::take(&mut self.0).into_iter().zip(&new_names) {
+            let is_anothers = owner_at.get(old.as_str()).is_some_and(Option::is_some);
+            let has_left = is_anothers && !claimed.is_empty() && gradient.has_living_owner();
+            let is_displaced = new.is_none() && (claimed.contains(&old) || has_left);
+            let mut name = new.clone().unwrap_or(old);
+            // It waits for its parameter under a name that no tensor has.
+            if is_displaced {
+                name.push('\'');
+            }
+            while self.0.contains_key(&name) {
+                name.push('\'');
+            }
+            self.0.insert(name, gradient);
+        }
+        !claimed.is_empty()
     }
 }
 
@@ -82,7 +157,12 @@ impl Module for Gradients {
 
 impl FromIterator<(String, Tensor)> for Gradients {
     fn from_iter<I: IntoIterator<Item = (String, Tensor)>>(named: I) -> Gradients {
-        Gradients(named.into_iter().map(|(name, gradient)| (name.into(), gradient)).collect())
+        Gradients(
+            named
+                .into_iter()
+                .map(|(name, gradient)| (name.into(), Gradient { tensor: gradient, owner: None }))
+                .collect(),
+        )
     }
 }
 
@@ -101,9 +181,18 @@ impl Index<&str> for Gradients {
 impl AddAssign for Gradients {
     #[track_caller]
     fn add_assign(&mut self, other: Gradients) {
+        let stays = |(name, it): (&CompactString, &Gradient)| {
+            self.0.get(name).is_some_and(|sum| sum.owner() == it.owner())
+        };
+        if !self.0.is_empty() && !other.0.iter().all(stays) {
+            self.rename(&Vec::from_iter(other.0.iter().map(|(name, it)| (name.as_str(), it.owner()))));
+        }
         for (name, gradient) in other.0 {
             match self.0.get_mut(&name) {
-                Some(sum) => *sum = sum.widened() + gradient.widened(),
+                Some(sum) => {
+                    sum.tensor = sum.tensor.widened() + gradient.tensor.widened();
+                    sum.owner = gradient.owner.or(sum.owner.take());
+                }
                 None => drop(self.0.insert(name, gradient)),
             }
         }

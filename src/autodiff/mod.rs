@@ -12,6 +12,7 @@ mod rules;
 
 pub use backward::Recording;
 use compact_str::CompactString;
+use gradients::Gradient;
 pub use gradients::Gradients;
 
 use crate::module::{Module, Path};
@@ -38,7 +39,8 @@ pub fn value_and_grad<M: Module + ?Sized>(
         }
         if path.trains(tensor) {
             shardings.extend(tensor.sharding().map(|sharding| (names.len(), sharding)));
-            names.push(CompactString::new(path.name()));
+            tensor.lineage.identify();
+            names.push((CompactString::new(path.name()), tensor.lineage.weak_identity()));
             *tensor = tape.watch(tensor);
         }
     });
@@ -58,7 +60,9 @@ pub fn value_and_grad<M: Module + ?Sized>(
     }
     let mut named = Gradients::default();
     named.0.reserve(names.len());
-    named.0.extend(names.into_iter().zip(gradients).filter_map(|(name, gradient)| Some((name, gradient?))));
+    for ((name, owner), gradient) in names.into_iter().zip(gradients) {
+        named.0.extend(gradient.map(|tensor| (name, Gradient { tensor, owner })));
+    }
     (loss, named)
 }
 

@@ -112,8 +112,8 @@ impl<R: Rule> Optimizer<R> {
     /// If a gradient names no tensor of this model or has another shape, or if a new group gets no parameter. Nothing has
     /// changed then.
     #[track_caller]
-    pub fn step(&mut self, model: &mut (impl Module + ?Sized), gradients: Gradients) {
-        check_gradients(model, &gradients);
+    pub fn step(&mut self, model: &mut (impl Module + ?Sized), mut gradients: Gradients) {
+        match_gradients(model, &mut gradients);
         if !self.has_checked_names {
             self.check_names(model);
             self.has_checked_names = true;
@@ -260,23 +260,42 @@ fn without_lineage(mut tensor: Tensor) -> Tensor {
     tensor
 }
 
+/// Gives each gradient its parameter's present name.
 #[track_caller]
-fn check_gradients(model: &(impl Module + ?Sized), gradients: &Gradients) {
-    let mut matched = 0;
-    let mut mismatch = None;
-    model.visit(&mut Path::default(), &mut |path, parameter| {
-        let Some(gradient) = gradients.get(path.name()) else { return };
-        matched += 1;
-        if gradient.shape() != parameter.shape() {
-            mismatch = Some(format!(
-                "{:?} is {}, but its gradient is {}",
-                path.name(),
-                parameter.ty(),
-                gradient.ty()
-            ));
-        }
-    });
-    assert!(mismatch.is_none(), "step: {}", mismatch.unwrap_or_default());
+fn match_gradients(model: &(impl Module + ?Sized), gradients: &mut Gradients) {
+    let mut fit = Fit::of(model, gradients);
+    if fit.unmoved < gradients.iter().len() {
+        gradients.follow(model);
+        fit = Fit::of(model, gradients);
+    }
+    let Fit { named, wrong_shape, .. } = fit;
+    assert!(wrong_shape.is_none(), "step: {}", wrong_shape.unwrap_or_default());
     let count = gradients.iter().len();
-    assert!(matched == count, "step: only {matched} of the {count} gradients name a tensor of this model");
+    assert!(named == count, "step: only {named} of the {count} gradients name a tensor of this model");
+}
+
+/// How well some gradients suit a model.
+#[derive(Default)]
+struct Fit {
+    /// How many have the name of one of its tensors, and how many of those are not known to be another's.
+    named: usize,
+    unmoved: usize,
+    wrong_shape: Option<String>,
+}
+
+impl Fit {
+    fn of(model: &(impl Module + ?Sized), gradients: &Gradients) -> Fit {
+        let mut fit = Fit::default();
+        model.visit(&mut Path::default(), &mut |path, parameter| {
+            let name = path.name();
+            let Some((gradient, is_unmoved)) = gradients.get_for(name, parameter) else { return };
+            fit.named += 1;
+            fit.unmoved += usize::from(is_unmoved);
+            if gradient.shape() != parameter.shape() {
+                fit.wrong_shape =
+                    Some(format!("{name:?} is {}, but its gradient is {}", parameter.ty(), gradient.ty()));
+            }
+        });
+        fit
+    }
 }

@@ -326,6 +326,48 @@ fn two_optimizers_may_share_a_parameter() {
 }
 
 #[test]
+fn gradients_follow_their_members() {
+    let changes: [(Change, &[f64]); 5] = [
+        (|members| members.swap(0, 2), &[7.0, 1.0, -100.0]),
+        (|members| drop(members.remove(0)), &[1.0, 7.0]),
+        (|members| members.insert(0, member(3.0)), &[0.0, -100.0, 1.0, 7.0]),
+        (|members| members.insert(2, member(3.0)), &[-100.0, 1.0, 0.0, 7.0]),
+        (|members| mix(members), &[-100.0, 1.0, 7.0]),
+    ];
+    on_interpreter(|| {
+        // After the change, this many members have a second gradient.
+        for ((change, first), used) in changes.into_iter().flat_map(|it| [0, 2, 3].map(|used| (it, used))) {
+            let mut members = vec![member(-100.0), member(1.0), member(7.0)];
+            let mut total = value_and_grad(&mut members[..], loss).1;
+            mark_step().unwrap();
+            change(&mut members);
+            let used = used.min(members.len());
+            if used > 0 {
+                total += value_and_grad(&mut members, |members| loss(&mut members[..used])).1;
+            }
+            Sgd::new(1.0).step(&mut members, total);
+            for (index, member) in members.iter().enumerate() {
+                let second = if index < used { member.slope } else { 0.0 };
+                assert_eq!(value(&member.weight), -first[index] - second, "{first:?}, {used} used");
+            }
+        }
+    });
+}
+
+#[test]
+fn gradients_of_another_copy_of_a_model_go_by_name() {
+    on_interpreter(|| {
+        let mut copies = [(); 3].map(|()| vec![member(1.0), member(2.0)]);
+        let mut total = Gradients::default();
+        for copy in &mut copies[1..] {
+            total += value_and_grad(&mut copy[..], loss).1;
+        }
+        Sgd::new(1.0).step(&mut copies[0], total);
+        assert_eq!([0, 1].map(|index| value(&copies[0][index].weight)), [-2.0, -4.0]);
+    });
+}
+
+#[test]
 fn an_average_may_be_of_separate_runs() {
     on_interpreter(|| {
         let mut average = Average::equal(&vec![member(0.0)]);
