@@ -40,7 +40,9 @@ impl Tensor {
         }
         let mut blocks = Literal::zeros(Tensor::blocks_type(format, self.shape()))?;
         encode::encode(format, &*self.read("quantize")?, blocks.bytes_mut());
-        Ok(Tensor::from_blocks(format, blocks, self.shape()))
+        let mut quantized = self.clone();
+        quantized.assign(Tensor::from_blocks(format, blocks, self.shape()));
+        Ok(quantized)
     }
 
     /// That of the blocks which store a tensor of this shape.

@@ -201,6 +201,20 @@ fn state_follows_a_model_that_is_sharded_published_or_broadcast() {
 }
 
 #[test]
+fn state_stays_with_a_weight_that_is_quantized_between_steps() {
+    on_interpreter(|| {
+        let mut weight = Tensor::zeros(32);
+        let mut optimizer = momentum();
+        for _ in 0..2 {
+            weight = weight.quantize(markstep::Quantization::Q8_0).unwrap();
+            let (_, gradients) = value_and_grad(&mut weight, |weight| weight.sum(..));
+            optimizer.step(&mut weight, gradients);
+        }
+        assert_close(&weight, &[-0.29; 32], 1e-3);
+    });
+}
+
+#[test]
 fn state_goes_when_its_parameter_is_dropped() {
     on_interpreter(|| {
         let mut members = BTreeMap::new();
