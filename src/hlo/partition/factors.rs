@@ -43,17 +43,7 @@ impl Factors {
         }
         let all_but = |axes: Axes| axes.complement(ty.rank());
         match &node.op {
-            op if op.is_elementwise()
-                || types.first().is_some_and(|x| op.is_identity(x, ty)) && types.len() == 1 =>
-            {
-                factors.aligned(ty, Axes::all(ty.rank()));
-            }
-            Op::Scalar(..)
-            | Op::Constant(..)
-            | Op::Iota(..)
-            | Op::Random(_)
-            | Op::StopGradient
-            | Op::Barrier => {
+            op if is_positionwise(op) || matches!(types, [x] if op.is_identity(x, ty)) => {
                 factors.aligned(ty, Axes::all(ty.rank()));
             }
             &(Op::Slice { axis, .. }
@@ -244,6 +234,13 @@ impl Factors {
             .filter(|it| !it.is_whole())
             .collect()
     }
+}
+
+/// Whether each element of the result needs nothing but its own position, and what the operands have there.
+fn is_positionwise(op: &Op) -> bool {
+    use Op::*;
+    op.is_elementwise()
+        || matches!(op, Scalar(..) | Constant(..) | Iota(..) | Random(_) | StopGradient | Barrier)
 }
 
 /// The tiling of an array, when the factors are split in this way.

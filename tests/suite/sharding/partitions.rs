@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use markstep::parallel::Mesh;
 use markstep::prelude::*;
-use markstep::{Combine, Order, fft, linalg};
+use markstep::{Combine, Order, Quantization, fft, linalg};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::helpers::*;
@@ -85,6 +85,24 @@ fn partial_sums_in_half_precision_are_neither_rounded_nor_infinite() {
         let x = Tensor::new([[300f32, 1.0, -300.0, 1.0]]).cast(DType::F16).shard(&square(), &["_", "p"]);
         let y = Tensor::new([[300f32], [1.0], [300.0], [2.0]]).cast(DType::F16).shard(&square(), &["p"]);
         assert_close(&x.matmul(&y), &[3.0], 0.0);
+    });
+}
+
+#[test]
+fn a_sum_that_is_split_among_devices_and_then_into_blocks_is_exact() {
+    on_devices(|_| {
+        let ones = Tensor::from_slice(&[1f32; 1 << 17], [1 << 17]).cast(DType::BF16).shard(&square(), &["p"]);
+        assert_close(&ones.matmul(&ones), &[f64::from(1 << 17)], 0.0);
+    });
+}
+
+#[test]
+fn a_whole_quantized_weight_multiplies_a_sharded_batch() {
+    on_devices(|_| {
+        let weight = wave(0.0, &[8, 64]).quantize(Quantization::Q4_0).unwrap();
+        let x = wave(1.0, &[4, 64]);
+        let expected = values(&x.matmul(&weight.t()));
+        assert_close(&x.shard(&square(), &["p", "q"]).matmul(&weight.t()), &expected, 1e-4);
     });
 }
 
