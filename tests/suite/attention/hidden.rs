@@ -1,10 +1,11 @@
 //! What a mask hides reaches no result and no derivative, even if it is not finite.
 
 use markstep::nn::KvCache;
+use markstep::parallel::Mesh;
 use markstep::prelude::*;
 use markstep::{jit, jvp, vjp, vmap};
 
-use super::with_gradients;
+use super::{with_gradients, written_out};
 use crate::helpers::*;
 
 const INF: f64 = f64::INFINITY;
@@ -177,5 +178,28 @@ fn hidden_memory_does_not_reach_the_gradients_of_the_projections() {
             let memory = wave(1.0, &[1, LEN, 4]);
             assert_close(&gradient(&spoilt(&memory, &!&is_kept)), &values(&gradient(&memory)), 1e-6);
         }
+    });
+}
+
+#[test]
+fn shared_heads_and_batches_add_up_their_gradients_also_on_a_mesh() {
+    let x = [wave(0.0, &[2, 4, 6, 4]), wave(1.0, &[1, 2, 6, 4]), wave(2.0, &[1, 2, 6, 4])];
+    let is_last = Tensor::arange(6).eq(5);
+    let is_visible = || wave(3.0, &[2, 4, 6, 6]).gt(-0.5) & Tensor::arange(6).lt(5);
+    let expected = on_interpreter(|| values(&with_gradients(&x, |x| written_out(x, &is_visible()))));
+    on_devices(|_| {
+        let mesh = Mesh::new([("data", 2), ("model", 2)]).unwrap();
+        let dirty = [x[0].clone(), spoilt(&x[1], &is_last), spoilt(&x[2], &is_last)];
+        let attention = Attention::new().mask(&additive(&is_visible()));
+        let alone = with_gradients(&dirty, |x| attention.attend(&x[0], &x[1], &x[2]));
+        assert_close(&alone, &expected, 2e-5);
+        let sharded = with_gradients(&dirty, |x| {
+            attention.attend(
+                &x[0].shard(&mesh, &["data", "model"]),
+                &x[1],
+                &x[2].shard(&mesh, &["_", "model"]),
+            )
+        });
+        assert_close(&sharded, &expected, 2e-5);
     });
 }

@@ -155,3 +155,32 @@ fn dependent_columns_of_any_size_give_the_shortest_solution() {
         assert_close(&lstsq(&a, &(x * 10 + 5)), &[5.0, 1.0, 3.0, 0.0], 1e-4);
     });
 }
+
+#[test]
+fn a_truncated_factorization_keeps_its_gradient_beside_values_that_are_nearly_zero() {
+    on_xla(|_| {
+        markstep::seed(0);
+        let a = Tensor::randn([12, 3]).matmul(&Tensor::randn([3, 8]));
+        let loss = |a: &Tensor| {
+            let (u, s, vh) = svd(a);
+            let leading = (u.narrow(1, 0, 2) * s.narrow(0, 0, 2)).matmul(&vh.narrow(0, 0, 2));
+            (leading * wave(0.0, &[12, 8])).sum(..)
+        };
+        let expected = values(&grad(&a.cast(DType::F64), loss));
+        assert!(expected.iter().all(|it| it.is_finite()));
+        assert_close(&grad(&a, loss), &expected, 1e-4);
+    });
+}
+
+#[test]
+fn the_cofactors_of_a_large_matrix_follow_from_its_inverse() {
+    on_xla(|_| {
+        markstep::seed(0);
+        let a = Tensor::randn([2, 40, 40]).cast(DType::F64) / 4.0;
+        let expected = markstep::linalg::inv(&a).t() * det(&a).reshape([2, 1, 1]);
+        assert_close(&grad(&a, |a| det(a).sum(..)), &values(&expected), 1e-9);
+        // A singular neighbour in the batch makes both go without division.
+        let batch = Tensor::stack([a.i(0), a.i(1).zeros_like()], 0);
+        assert_close(&grad(&batch, |a| det(a).sum(..)).i(0), &values(&expected.i(0)), 1e-9);
+    });
+}
