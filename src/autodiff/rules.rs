@@ -151,8 +151,16 @@ fn binary(kind: Binary, side: usize, x: [&Tensor; 2], y: &Tensor, g: &Tensor) ->
         (Binary::Rem, _) => g * ((y - a) / b).round(),
         (Binary::Max, _) => this.lt(other).if_else(lit(0), a.eq(b).if_else(g * lit(0.5), g)),
         (Binary::Min, _) => this.gt(other).if_else(lit(0), a.eq(b).if_else(g * lit(0.5), g)),
-        (Binary::Pow, 0) => b.eq(lit(0)).if_else(lit(0), g * (b * a.pow(b - lit(1)))),
-        (Binary::Pow, _) => g * (a.eq(lit(0)) & b.ge(lit(0))).if_else(lit(0), y * a.log()),
+        // A select has no derivative by its condition, so these take only the points where the formula fails.
+        (Binary::Pow, 0) => {
+            let is_flat = b.eq(lit(0)) & !a.reciprocal().isfinite();
+            is_flat.if_else(lit(0), g * (b * is_flat.if_else(lit(1), a).pow(b - lit(1))))
+        }
+        (Binary::Pow, _) => {
+            let is_zero = a.eq(lit(0));
+            let logarithm = (&is_zero & b.gt(lit(1))).if_else(lit(1), a).log();
+            g * (is_zero & b.ge(lit(0))).if_else(lit(0), y * logarithm)
+        }
         (Binary::Atan2, 0) => g * over_squared_length(b, a),
         (Binary::Atan2, _) => -(g * over_squared_length(a, b)),
         (Binary::And | Binary::Or | Binary::Xor | Binary::Threefry, _) => {

@@ -26,6 +26,8 @@ pub enum Requirement {
     Label { classes: usize, ignored: i64 },
     /// In `0..=most`. `noun` says what it is.
     UpTo { noun: &'static str, most: usize },
+    /// An integer other than 0.
+    Divisor,
     /// 0 or 1.
     Mask,
     /// From 0 to 1.
@@ -48,6 +50,7 @@ impl Requirement {
                 vec![below(classes), ignored as f64..=ignored as f64]
             }
             Requirement::UpTo { most, .. } => vec![0.0..=most as f64],
+            Requirement::Divisor => vec![f64::MIN..=-1.0, 1.0..=f64::MAX],
             Requirement::Mask => vec![0.0..=0.0, 1.0..=1.0],
             Requirement::Probability => vec![0.0..=1.0],
             Requirement::GreatestLogit => vec![f64::MIN..=f64::INFINITY],
@@ -68,6 +71,7 @@ impl Requirement {
                 format!("label {value} is out of range for {classes} classes")
             }
             Requirement::UpTo { noun, most } => format!("{noun} must be from 0 to {most}, got {value}"),
+            Requirement::Divisor => format!("an integer cannot be divided by {value}"),
             Requirement::Mask => format!("a mask must hold only 0 and 1, got {value}"),
             Requirement::Probability => format!("a probability must be from 0 to 1, got {value}"),
             Requirement::GreatestLogit => format!("cannot sample from a row whose greatest logit is {value}"),

@@ -150,7 +150,7 @@ impl Curvature {
         let pq = p.matmul(&q);
         let multiple = identity_like(&p) * (trace(&p) * trace(&q) - trace(&pq));
         let sum = multiple - trace(&p) * &q - trace(&q) * &p + pq + q.matmul(&p);
-        let transposed_inverse = factored.transposed_inverse().poisoned_unless(Some(&self.is_invertible));
+        let transposed_inverse = factored.transposed_inverse().nan_unless(&self.is_invertible);
         // The rule of `det` would trace this one again, without end.
         let (sign, logarithm) = slogdet(&self.a);
         sum.t().matmul(&(transposed_inverse * for_matrix(&(sign * logarithm.exp()))))

@@ -90,7 +90,7 @@ pub fn epsilon(a: &Tensor) -> f64 {
 pub fn unit_of(a: &Tensor) -> Tensor {
     let largest = a.detach().abs().reduced(Reduction::Max, [a.rank() - 2, a.rank() - 1].into());
     let (_, unit) = largest.gt(lit(0)).if_else(&largest, lit(1)).nearest_power(2.0);
-    for_matrix(&unit.poisoned_unless(Some(&largest.lt(lit(f64::INFINITY)))))
+    for_matrix(&unit.nan_unless(&largest.lt(lit(f64::INFINITY))))
 }
 
 /// `x / divisor`, and 0 where that is 0.

@@ -50,7 +50,7 @@ pub fn eigh(a: &Tensor) -> (Tensor, Tensor) {
     let (values, order) = rows(&packed, size, 1).sort(-1, Order::Ascending);
     let vectors = pick_rows(&rows(&packed, 0, size).t(), &order.squeeze(-2));
     let Joined(joined) = Joined::new(&(values * &unit), &(&vectors * sign_of_largest(&vectors)).t());
-    let joined = joined.poisoned_unless(Some(&unit.isfinite())).with_grad([&wide], |grad, joined| {
+    let joined = joined.nan_unless(&unit.isfinite()).with_grad([&wide], |grad, joined| {
         let grad = Joined(grad.clone());
         let [values, vectors] = Joined(joined.clone()).parts();
         let [for_values, for_vectors] = grad.split();

@@ -52,8 +52,7 @@ pub fn cholesky(a: &Tensor) -> Tensor {
     let (wide, _site) = (squares("cholesky", a), trace::attribute_to_caller());
     let factor = routines::call(Routine::Cholesky, &wide);
     let is_valid = for_matrix(&factor.diagonal().gt(lit(0)).all(-1));
-    let factor =
-        row_numbers(a).ge(column_numbers(a)).if_else(factor, lit(0)).poisoned_unless(Some(&is_valid));
+    let factor = row_numbers(a).ge(column_numbers(a)).if_else(factor, lit(0)).nan_unless(&is_valid);
     let gradient = |grad: &Tensor, factor: &Tensor| {
         let upper = factor.t();
         let once = substituted(&upper, &(mirrored(&upper.matmul(grad)) * lit(0.5)), Triangle::Upper);

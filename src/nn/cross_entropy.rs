@@ -66,30 +66,31 @@ impl CrossEntropy {
         if let Some(weight) = &weight {
             require!(weight.shape() == [classes], [logits, weight], "{op}: needs a weight for each class");
         }
-        let log_probabilities = scores.log_softmax(-1);
-        let weighted =
-            weight.as_ref().map_or_else(|| log_probabilities.clone(), |weight| &log_probabilities * weight);
+        let weighted = |x: &Tensor| weight.as_ref().map_or_else(|| x.clone(), |weight| x * weight);
         if target.dtype().is_float() {
             require_same_shape(op, logits, target);
             let smoothed =
                 target.widened().movedim(axis, -1) * (1.0 - smoothing) + smoothing / classes as f64;
-            return self.reduction.apply(-(weighted * smoothed).sum(-1));
+            return self.reduction.apply(-(weighted(&scores.log_softmax(-1)) * smoothed).sum(-1));
         }
         let fits = target.shape() == &scores.shape()[..scores.rank() - 1];
         require!(fits, [logits, target], "{op}: the labels must have the logits' shape without axis {axis}");
         let labels =
             target.as_indices(op).checked(op, Requirement::Label { classes, ignored: self.ignore_index });
         let is_counted = labels.ne(self.ignore_index);
-        let shares = match weight {
+        let shares = match &weight {
             Some(weight) => is_counted.if_else(weight.gathered(0, 0, &labels), lit(0)),
             None => is_counted.cast(scores.dtype()),
         };
+        // The gradient of the smoothed part would multiply the probabilities of an ignored row, which may be NaN.
+        let scores = if smoothing == 0.0 { scores } else { is_counted.unsqueeze(-1).if_else(scores, lit(0)) };
+        let log_probabilities = scores.log_softmax(-1);
         let operands = [&scores, &log_probabilities, &labels, &is_counted, &shares];
         let loss = negative_log_likelihood(self.reduction, operands);
         if smoothing == 0.0 {
             return loss;
         }
-        let uniform = reduced(self.reduction, &weighted.sum(-1), &is_counted, &shares);
+        let uniform = reduced(self.reduction, &weighted(&log_probabilities).sum(-1), &is_counted, &shares);
         loss * (1.0 - smoothing) - uniform * (smoothing / classes as f64)
     }
 }
@@ -101,9 +102,10 @@ fn negative_log_likelihood(reduction: Reduction, operands: [&Tensor; 5]) -> Tens
         let (last, all) = (labels.rank(), log_probabilities.clone());
         let (classes, shape) = (Axes::from([last]), all.shape());
         let is_label = labels.spread(classes, shape).eq(Tensor::iota(last, shape));
+        let is_read = is_counted.spread(classes, shape);
         // This closed form needs no scatter and no second sum.
         let picked = (-all.gathered(last, last, labels)).with_grad([scores], move |grad, _| {
-            [(all.exp() - &is_label) * grad.spread(classes, all.shape())]
+            [is_read.if_else((all.exp() - &is_label) * grad.spread(classes, all.shape()), lit(0))]
         });
         reduced(reduction, &(picked * shares), is_counted, shares)
     })

@@ -72,7 +72,14 @@ impl EmbeddingBag {
                 [indices, weights],
                 "EmbeddingBag: needs a weight for each index"
             );
-            rows *= weights.cast(rows.dtype()).reshaped(&flat).unsqueeze(1);
+            let mut weights = weights.cast(rows.dtype()).reshaped(&flat).unsqueeze(1);
+            // Each one's gradient multiplies the other, which may be NaN in the padding.
+            if let Some(padding) = self.padding_index {
+                let is_padding = listed.eq(padding).unsqueeze(1);
+                rows = is_padding.if_else(lit(0), rows);
+                weights = is_padding.if_else(lit(0), weights);
+            }
+            rows *= weights;
         }
         // Padding goes to one more bag, which is dropped.
         if let Some(padding) = self.padding_index {

@@ -2,7 +2,7 @@
 
 use super::operand::{Value, broadcast_shapes, common_type, holding, working_dtype};
 use super::{Operand, Tensor, composite, lit, require};
-use crate::ir::{Binary, Comparison, Op, Unary};
+use crate::ir::{Binary, Comparison, Op, Requirement, Unary};
 use crate::types::{DType, Number, Type};
 
 #[track_caller]
@@ -54,8 +54,18 @@ fn compare(kind: Comparison, a: Value, b: Value) -> Tensor {
 /// The dividend and the divisor in the type to divide in, what truncating their quotient leaves over, and the dtype
 /// of the result.
 #[track_caller]
-fn division(op: &str, a: Value, b: Value) -> ([Tensor; 3], DType) {
+fn division(op: &'static str, a: Value, b: Value) -> ([Tensor; 3], DType) {
     let ty = common_type(op, a, b);
+    let checked;
+    let b = match b {
+        _ if ty.dtype.is_float() => b,
+        Value::Tensor(divisor) => {
+            checked = divisor.checked(op, Requirement::Divisor);
+            Value::Tensor(&checked)
+        }
+        Value::Data(Number::Int(0), _) => panic!("{op}: an integer cannot be divided by 0"),
+        _ => b,
+    };
     let working = ty.with_dtype(working_dtype(ty.dtype, a, b));
     let (a, b) = (a.to_type(op, &working).widened(), b.to_type(op, &working).widened());
     let left_over = Tensor::apply(Op::Binary(Binary::Rem), &[&a, &b]);
@@ -208,7 +218,8 @@ impl Tensor {
         binary(Binary::Atan2, Value::Tensor(self), other.value())
     }
 
-    /// The quotient rounded down, as Python's `//`. For integers, dividing by 0 gives an unspecified value.
+    /// The quotient rounded down, as Python's `//`. For integers, a divisor of 0 panics if it is a number, and
+    /// is an [`Error::Data`](crate::Error::Data) if it is in a tensor. So it is for `%`.
     #[track_caller]
     pub fn floor_div(&self, divisor: impl Operand) -> Tensor {
         let ([a, b, left_over], dtype) = division("floor_div", Value::Tensor(self), divisor.value());
@@ -253,7 +264,13 @@ impl Tensor {
     #[track_caller]
     fn bounded(&self, bound: Value, is_within: Tensor, is_beyond: Tensor) -> Tensor {
         let bounded = is_within.if_else(self, bound);
-        bounded.poisoned_unless(bounded.dtype().is_float().then_some(&(is_within | is_beyond)))
+        if bounded.dtype().is_float() { bounded.nan_unless(&(is_within | is_beyond)) } else { bounded }
+    }
+
+    /// These floats where they are defined.
+    #[track_caller]
+    pub(crate) fn nan_unless(&self, is_defined: &Tensor) -> Tensor {
+        is_defined.if_else(self, Value::Constant(Number::Float(f64::NAN), self.dtype()))
     }
 
     /// `clamp_min(low)`, then `clamp_max(high)`.

@@ -1,9 +1,8 @@
 //! Reading at positions that a tensor gives.
 
-use super::operand::Value;
 use super::{Int, Tensor, lit, require};
 use crate::ir::{Indexing, Op};
-use crate::types::{Axes, DType, Number, Shape, Type};
+use crate::types::{Axes, DType, Shape, Type};
 
 /// Gathering. An index that is negative or too large is an [`Error::Data`](crate::Error::Data) for all that depends on it.
 impl Tensor {
@@ -75,17 +74,5 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn is_below(&self, count: usize) -> Tensor {
         self.cast(DType::U64).lt(lit(count as f64))
-    }
-
-    #[track_caller]
-    pub(crate) fn poisoned_unless(&self, is_valid: Option<&Tensor>) -> Tensor {
-        let Some(is_valid) = is_valid else { return self.clone() };
-        let dtype = self.dtype();
-        let poison = match dtype.bounds() {
-            _ if dtype.is_float() => Number::Float(f64::NAN),
-            (least, _) if dtype.is_signed() => least,
-            (_, greatest) => greatest,
-        };
-        is_valid.if_else(self, Value::Constant(poison, dtype))
     }
 }

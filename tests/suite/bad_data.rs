@@ -57,6 +57,9 @@ fn the_error_names_the_op_the_line_the_value_and_the_size() {
         refused!("Embedding", "index 2 is out of range for size 2", Embedding::new(2, 4).forward(&bad));
         refused!("cross_entropy", "label 2 is out of range for 2 classes", cross_entropy(&logits, &bad));
         refused!("nll_loss", "index 2 is out of range for size 2", nll_loss(&logits, &bad, Reduction::Sum));
+        refused!("floor_div", "an integer cannot be divided by 0", ints([7, 7, 7]).floor_div(&bad));
+        refused!("remainder", "an integer cannot be divided by 0", 7 % &bad);
+        assert!(panic_message(|| &bad % 0).contains("remainder: an integer cannot be divided by 0"));
         refused!("bernoulli", "from 0 to 1, got 1.1", Tensor::new([0.5f32, 1.1]).bernoulli());
         refused!("bernoulli", "from 0 to 1, got inf", Tensor::new([f32::INFINITY]).bernoulli());
         refused!("categorical", "greatest logit is NaN", Tensor::new([0f32, f32::NAN]).categorical());

@@ -50,9 +50,7 @@ pub fn padded_equals_exact(runtime: &Runtime, bytes: &[u8]) {
     let Some((&seed, bytes)) = bytes.split_first() else { return };
     for values in [Values::Finite, Values::Any] {
         let exact = program_with_control_flow(bytes, values);
-        // A convolution multiplies its masked padding too, which an infinity turns to NaN.
-        let multiplies_zeros = values == Values::Any && exact.graph.to_string().contains("conv ");
-        let Some(padded) = padded(&exact, seed.into()).filter(|_| !multiplies_zeros) else { continue };
+        let Some(padded) = padded(&exact, seed.into()) else { continue };
         let outputs =
             if values == Values::Finite { padded.run(runtime) } else { padded.interpret(&padded.graph) };
         let types = exact.graph.output_types();

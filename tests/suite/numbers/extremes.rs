@@ -203,3 +203,45 @@ fn a_mask_or_a_probability_that_is_none_is_an_error() {
         }
     });
 }
+
+#[test]
+fn a_power_has_its_mixed_derivative_where_the_exponent_or_the_base_is_zero() {
+    on_both(|| {
+        let by_base_then_exponent =
+            grad(&floats([0.0]), |y| grad(&floats([23.0]), |x| x.pow(y).sum(..)).sum(..));
+        assert_close(&by_base_then_exponent, &[1.0 / 23.0], 1e-6);
+        let by_exponent_then_base =
+            grad(&floats([0.0]), |x| grad(&floats([2.0]), |y| x.pow(y).sum(..)).sum(..));
+        assert_close(&by_exponent_then_base, &[0.0], 0.0);
+    });
+}
+
+#[test]
+fn an_ignored_row_of_logits_gets_no_gradient_even_if_it_is_not_finite() {
+    on_interpreter(|| {
+        let logits = floats([0.0, 0.0, f64::NAN, INF]).reshape([2, 2]);
+        for smoothing in [0.0, 0.5] {
+            let loss = markstep::nn::CrossEntropy::default().label_smoothing(smoothing);
+            let slope = 0.5 * (1.0 - smoothing);
+            let gradient = grad(&logits, |x| loss.loss(x, &Tensor::new([0, -100])));
+            assert_close(&gradient, &[-slope, slope, 0.0, 0.0], 1e-6);
+        }
+    });
+}
+
+#[test]
+fn the_padding_of_a_bag_reaches_no_gradient() {
+    on_interpreter(|| {
+        let loss = |x: &[Tensor]| {
+            let mut bags = markstep::nn::EmbeddingBag::new(2, 1, markstep::Combine::Sum);
+            bags.weight = x[0].clone();
+            bags.padding_index = Some(1);
+            bags.forward(&Tensor::new([[0, 1]]), Some(&x[1])).sum(..)
+        };
+        let (y, pull) =
+            markstep::vjp(&[floats([2.0, INF]).unsqueeze(1), floats([3.0, INF]).unsqueeze(0)], loss);
+        let gradients = pull(&y.ones_like());
+        assert_close(&gradients[0], &[3.0, 0.0], 0.0);
+        assert_close(&gradients[1], &[2.0, 0.0], 0.0);
+    });
+}
