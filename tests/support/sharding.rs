@@ -26,15 +26,15 @@ fn xla(level: RewriteLevel) -> Runtime {
 }
 
 /// Programs for one mesh, each as it is judged and as it runs.
-pub struct Pack {
-    pub values: Values,
-    pub runtime: &'static Runtime,
-    pub plain: Vec<Program>,
-    pub sharded: Vec<Sharded>,
+struct Pack {
+    values: Values,
+    runtime: &'static Runtime,
+    plain: Vec<Program>,
+    sharded: Vec<Sharded>,
 }
 
 impl Pack {
-    pub fn new(bytes: &[u8]) -> Pack {
+    fn new(bytes: &[u8]) -> Pack {
         let sources = unpack(bytes);
         let mut choices = Generator::new(&sources[PROGRAMS], Values::Any);
         let (values, runtime) = match choices.below(3) {
