@@ -37,10 +37,8 @@ pub struct Program {
     pub hlo: Vec<u8>,
     /// The inputs whose memory an output may take over.
     pub donated: Vec<usize>,
-    /// The [id](Backend::device_id) of each replica's device, or each partition's. Any other program has none, and runs on any one device.
+    /// The [id](Backend::device_id) of each replica's device. Any other program has none, and runs on any one device.
     pub replicas: Vec<i64>,
-    /// For a partitioned program, whether XLA may choose the sharding of each output.
-    pub open_outputs: Option<Vec<bool>>,
     /// A GPU must give the same bits at every run.
     pub is_deterministic: bool,
     /// `hlo` is a loop around the graph, for [`Executable::repeat`].
@@ -62,7 +60,7 @@ impl Program {
     /// `hlo` was lowered from the other two.
     pub fn of(hlo: Vec<u8>, graph: Graph, donations: &[(usize, usize)]) -> Program {
         let (donated, replicas) = (donations.iter().map(|pair| pair.0).collect(), Vec::new());
-        Program { graph, hlo, donated, replicas, open_outputs: None, is_deterministic: false, is_loop: false }
+        Program { graph, hlo, donated, replicas, is_deterministic: false, is_loop: false }
     }
 }
 
@@ -119,11 +117,6 @@ pub trait Executable: Send + Sync {
     fn repeat(&self, device: usize, fixed: &[(&dyn Storage, &Type)], workers: &mut [Cursor]) -> Result<()> {
         let _ = (device, fixed, workers);
         Err(Error::Run("this backend runs no loops".into()))
-    }
-
-    /// The program as XLA has optimized it, as a serialized `HloModuleProtoWithConfig`.
-    fn optimized(&self) -> Result<Vec<u8>> {
-        Err(Error::Compile("this backend partitions no programs".into()))
     }
 
     /// `None` if the backend cannot store executables.

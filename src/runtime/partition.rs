@@ -14,9 +14,6 @@ use crate::passes::pipeline::Step;
 use crate::passes::segment::{Cut, Segment};
 use crate::types::{Error, Result, Sharding};
 
-// Nothing needs a program back from XLA.
-const _: fn(&dyn crate::backend::Executable) -> Result<Vec<u8>> = |executable| executable.optimized();
-
 impl Shared {
     /// The devices that the step is spread over, if any.
     pub(super) fn mesh_of(&self, step: &Step) -> Result<Option<Arc<[usize]>>> {

@@ -84,8 +84,7 @@ impl Shared {
     }
 
     fn load_or_compile(&self, program: &Program) -> Result<Box<dyn Executable>> {
-        let options =
-            (self.backend.identity(), &program.replicas, &program.open_outputs, program.is_deterministic);
+        let options = (self.backend.identity(), &program.replicas, program.is_deterministic);
         let key = disk::key(&format!("{options:?}"), &program.hlo);
         let stored = self.caches.disk.as_ref().and_then(|disk| disk.read(key));
         if let Some(executable) = stored.and_then(|bytes| self.backend.load(program, &bytes).ok()) {

@@ -50,7 +50,6 @@ unsafe impl Sync for Api {}
 
 impl Api {
     pub fn load(path: &Path) -> Result<Api, String> {
-        // Warnings go too, as the partitioner gives one at every compile.
         let only_errors = tuning::should_quieten_logs().then_some((c"TF_CPP_MIN_LOG_LEVEL", c"2"));
         // SAFETY: loading runs the library's initialisers; the user or the pinned hash vouches for the file.
         let library =

@@ -239,19 +239,6 @@ impl Executable for Loaded {
         outcomes.into_iter().collect()
     }
 
-    fn optimized(&self) -> Result<Vec<u8>> {
-        let (api, mut program) = (self.client.api, Struct::<sys::Program>::default());
-        // SAFETY: the executable is live. The first call gives the size, and the second fills that many bytes.
-        let bytes = self.inspect(|executable| unsafe {
-            api.call(sys::ExecutableOptimizedProgram { executable, program: &raw mut program })?;
-            let mut bytes = vec![0; program.fields.code_size];
-            program.fields.code = bytes.as_mut_ptr();
-            api.call(sys::ExecutableOptimizedProgram { executable, program: &raw mut program })?;
-            Ok(bytes)
-        });
-        bytes.map_err(|failure| failure.into_error(Error::Compile))
-    }
-
     fn serialize(&self) -> Option<Vec<u8>> {
         // SAFETY: the executable is live, and the bytes are copied before their owner is deleted.
         let bytes = self.inspect(|executable| unsafe {

@@ -19,9 +19,7 @@ messages! {
         1 device_ordinal: i64 as (int64),
         4 num_replicas: i64 as (int64),
         5 num_partitions: i64 as (int64),
-        6 use_spmd_partitioning: bool as (bool),
         9 device_assignment: Option<Assignment> as (message, optional),
-        12 allow_spmd_sharding_propagation_to_output: Vec<bool> as (bool, repeated),
     }
     Assignment {
         1 replica_count: i32 as (int32),
@@ -116,25 +114,17 @@ pub fn encode(
     if ["cuda", "rocm"].contains(&platform) && program.is_some_and(|program| program.is_deterministic) {
         overrides.insert("xla_gpu_deterministic_ops".into(), Override { bool_field: Some(true), ..off() });
     }
-    // A partitioned program is one replica of as many computations as it has devices.
-    let open_outputs = program.and_then(|program| program.open_outputs.clone());
-    let copies = if open_outputs.is_some() { 1 } else { replicas.len().max(1) };
-    let computation = |ids: &[i64]| ComputationDevices { replica_device_ids: ids.to_vec() };
-    let computation_devices = Vec::from_iter(replicas.chunks(copies).map(computation));
-    let computations = computation_devices.len().max(1);
-    let device_assignment = (!replicas.is_empty()).then_some(Assignment {
-        replica_count: copies as i32,
-        computation_count: computations as i32,
-        computation_devices,
+    let device_assignment = (!replicas.is_empty()).then(|| Assignment {
+        replica_count: replicas.len() as i32,
+        computation_count: 1,
+        computation_devices: vec![ComputationDevices { replica_device_ids: replicas.to_vec() }],
     });
     let options = CompileOptions {
         executable_build_options: BuildOptions {
             device_ordinal: -1,
-            num_replicas: copies as i64,
-            num_partitions: computations as i64,
-            use_spmd_partitioning: open_outputs.is_some(),
+            num_replicas: replicas.len().max(1) as i64,
+            num_partitions: 1,
             device_assignment,
-            allow_spmd_sharding_propagation_to_output: open_outputs.unwrap_or_default(),
         },
         compile_portable_executable: replicas.is_empty(),
         env_option_overrides: overrides,

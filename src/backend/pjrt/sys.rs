@@ -156,9 +156,6 @@ structs! {
     DeviceGetDescription "PJRT_Device_GetDescription" at 29 { device: Handle, device_description: Handle }
     ExecutableDestroy "PJRT_Executable_Destroy" at 40 { executable: Handle }
     ExecutableNumOutputs "PJRT_Executable_NumOutputs" at 44 { executable: Handle, num_outputs: usize }
-    ExecutableOptimizedProgram "PJRT_Executable_OptimizedProgram" at 48 {
-        executable: Handle, program: *mut Struct<Program>,
-    }
     ExecutableSerialize "PJRT_Executable_Serialize" at 49 {
         executable: Handle, serialized_bytes: *const u8, serialized_bytes_size: usize,
         serialized_executable: Handle, serialized_executable_deleter: Option<unsafe extern "C" fn(Handle)>,
