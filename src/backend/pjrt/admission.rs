@@ -3,6 +3,9 @@
 //! The plugin admits 32 unfinished launches to a device, and makes the next one wait. A launch on several devices waits on
 //! threads of the plugin's pool. That pool may have only one thread for each device, and an earlier collective needs them
 //! all, so neither would ever end. Here the caller's own thread waits for the room, before the plugin sees the launch.
+//!
+//! XLA also aborts the process if one device of a launch reaches a collective a minute after another. So a launch on several
+//! devices waits until none of them is busy with other work.
 
 use parking_lot::{Condvar, Mutex};
 
@@ -15,8 +18,15 @@ const MAX_UNFINISHED: usize = 32;
 /// Counts one device's unfinished launches.
 pub struct Admission {
     api: &'static Api,
-    unfinished: Mutex<usize>,
+    queue: Mutex<Queue>,
     has_room: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    unfinished: usize,
+    /// All the devices of the latest launch.
+    latest: Vec<usize>,
 }
 
 /// Room for one launch, which is given back when this is dropped.
@@ -24,13 +34,18 @@ pub struct Permit(&'static Admission);
 
 impl Admission {
     pub fn new(api: &'static Api) -> Admission {
-        Admission { api, unfinished: Mutex::new(0), has_room: Condvar::new() }
+        Admission { api, queue: Mutex::default(), has_room: Condvar::new() }
     }
 
-    pub fn wait_for_room(&'static self) -> Permit {
-        let mut unfinished = self.unfinished.lock();
-        self.has_room.wait_while(&mut unfinished, |unfinished| *unfinished == MAX_UNFINISHED);
-        *unfinished += 1;
+    /// For a launch on `devices`, of which this is one.
+    pub fn wait_for_room(&'static self, devices: &[usize]) -> Permit {
+        let mut queue = self.queue.lock();
+        self.has_room.wait_while(&mut queue, |queue| {
+            let may_lag = devices.len() > 1 && queue.latest != devices;
+            queue.unfinished >= if may_lag { 1 } else { MAX_UNFINISHED }
+        });
+        queue.unfinished += 1;
+        devices.clone_into(&mut queue.latest);
         Permit(self)
     }
 }
@@ -61,7 +76,7 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        *self.0.unfinished.lock() -= 1;
-        self.0.has_room.notify_one();
+        self.0.queue.lock().unfinished -= 1;
+        self.0.has_room.notify_all();
     }
 }

@@ -61,9 +61,9 @@ impl Client {
         self.compiler.platform == "cpu"
     }
 
-    /// Waits until `device` has room for a launch. Only a CPU that can run collectives needs a permit.
-    pub fn admit(&'static self, device: usize) -> Option<Permit> {
-        (self.visible > 1 && self.is_cpu()).then(|| self.devices[device].admission.wait_for_room())
+    /// Waits until `device` has room for a launch on `devices`. Only a CPU that can run collectives needs a permit.
+    pub fn admit(&'static self, device: usize, devices: &[usize]) -> Option<Permit> {
+        (self.visible > 1 && self.is_cpu()).then(|| self.devices[device].admission.wait_for_room(devices))
     }
 
     pub fn shared(source: &PluginSource, cpu_devices: usize, gpu: &GpuOptions) -> Result<&'static Client> {

@@ -152,7 +152,8 @@ impl Executable for Loaded {
             // The CPU plugin would let two copies of markstep meet in one collective if their numbers were equal.
             if self.client.is_cpu() { *count ^ loader::copy_id() as i32 } else { *count }
         });
-        let permits: SmallVec<[_; 8]> = devices.iter().map(|&device| self.client.admit(device)).collect();
+        let permits: SmallVec<[_; 8]> =
+            devices.iter().map(|&device| self.client.admit(device, devices)).collect();
         let mut options = Struct::new(sys::ExecuteOptions {
             launch_id,
             non_donatable_input_indices: kept.as_ptr(),
