@@ -214,7 +214,7 @@ fn xla_gives_them_without_kernels() {
 fn vmap_gives_each_row_its_results() {
     on_interpreter(|| {
         check(cases(), |case| {
-            let other = |x: &Tensor| if x.dtype().is_float() { x * 2 } else { x.clone() };
+            let other = |x: &Tensor| if x.dtype().is_float() { x * 0.5 } else { x.clone() };
             let rows = Vec::from_iter(case.inputs.iter().map(|x| Tensor::stack([other(x), x.clone()], 0)));
             let results = vmap(&rows, |x| {
                 let case = Case {

@@ -410,7 +410,11 @@ fn a_scatter_of_gathered_rows_is_one_sparse_product() {
             inputs[1].index_add(0, &indices(edges, nodes, 3), &(rows * whole(2, &[edges, 1])))
         };
         let compute = || with_gradients(&[whole(0, &[nodes, width]), whole(1, &[nodes, width])], messages);
-        assert_agree(&interpreter(), compute);
+        if stray == 0 {
+            assert_agree(&interpreter(), compute);
+        } else {
+            assert!(matches!(on_xla(|_| compute()[0].to_vec::<f32>()), Err(markstep::Error::Data(_))));
+        }
         on_interpreter(|| {
             let _pending = compute();
             assert_eq!(

@@ -67,8 +67,10 @@ fn products_equal_their_bodies_on_every_vector_unit() {
                 results.push(wave(2.0, &[outputs, rows]).t().matmul(&stored.cast(DType::F32)));
             }
             results.extend(
-                blocks.iter().map(|table| table.index_select(0, &Tensor::new([outputs as i64 - 1, 0, -1]))),
+                blocks.iter().map(|table| table.index_select(0, &Tensor::new([outputs as i64 - 1, 0, 0]))),
             );
+            let stray = blocks[0].index_select(0, &Tensor::new([-1, outputs as i64]));
+            assert!(matches!(stray.to_vec::<f32>(), Err(markstep::Error::Data(_))));
             mark_step().unwrap();
             Vec::from_iter(results.iter().flat_map(|result| result.to_vec::<f64>().unwrap()))
         };
