@@ -46,10 +46,7 @@ impl Tensor {
     #[track_caller]
     pub fn rms_norm(&self, shape: impl Ints, eps: f64) -> Tensor {
         let (axes, x) = (self.last_axes("rms_norm", &shape.list()), self.widened());
-        let factor = x.squares(axes).rescaling(false);
-        let x = &x * factor.spread(axes, x.shape());
-        let scale = (x.square().averaged(axes) + factor.square() * eps).rsqrt();
-        (&x * scale.spread(axes, x.shape())).cast(self.dtype())
+        (&x * inverse_root(&(x.square().averaged(axes) + eps)).spread(axes, x.shape())).cast(self.dtype())
     }
 
     /// For `[batch, channels, ..]`, gives mean 0 and variance 1 within each of `groups` runs of channels.
@@ -92,24 +89,17 @@ impl Tensor {
     #[track_caller]
     fn standardized_in(&self, group_size: usize, axes: Axes, eps: f64) -> Standardized {
         let x = self.widened();
-        let factor = x.squares(axes).pooled(group_size, Tensor::summed).rescaling(false);
-        let scaled = &x * factor.spread(axes, x.shape());
-        let pivot = scaled.pivot(axes).pooled(group_size, Tensor::pivot);
-        let shifted = &scaled - pivot.spread(axes, x.shape());
+        let pivot = x.pivot(axes).pooled(group_size, Tensor::pivot);
+        let shifted = &x - pivot.spread(axes, x.shape());
         // Both sums read the same array, so the pivot adds no pass over it.
         let offset = shifted.averaged(axes).pooled(group_size, Tensor::averaged);
         let variance = shifted.square().averaged(axes).pooled(group_size, Tensor::averaged) - offset.square();
-        let centered = shifted - offset.spread(axes, x.shape());
-        let mean = (pivot + offset) / &factor;
-        // Equal elements have only `eps`, which scaling down would lose.
-        let factor = variance.eq(lit(0)).if_else(lit(1), factor);
-        let gain = (&variance + factor.square() * eps).rsqrt();
-        let scale = &gain * &factor;
-        let variance = variance / &factor / factor;
-        let values = composite!("standardize", (axes, group_size), [x, centered, gain, scale], {
+        let (centered, mean) = (shifted - offset.spread(axes, x.shape()), pivot + offset);
+        let scale = inverse_root(&(&variance + eps));
+        let values = composite!("standardize", (axes, group_size), [x, centered, scale], {
             let scale = scale.spread(axes, x.shape());
             // The closed form needs two sums where the chain rule takes four.
-            (centered * gain.spread(axes, x.shape())).with_grad([x], move |grad, y| {
+            (centered * &scale).with_grad([x], move |grad, y| {
                 let mean = |terms: &Tensor| {
                     let own = terms.summed(axes) * lit(1.0 / y.count(axes));
                     own.pooled(group_size, Tensor::averaged).spread(axes, y.shape())
@@ -119,4 +109,11 @@ impl Tensor {
         });
         Standardized { values, mean, variance, scale, axes }
     }
+}
+
+/// NaN if the squares have overflowed, where `rsqrt` would turn every element into a plausible 0. Scaling them first would take
+/// another pass over the array.
+#[track_caller]
+fn inverse_root(mean_square: &Tensor) -> Tensor {
+    composite!("inverse_root", (), [mean_square], mean_square.rsqrt().nan_unless(&mean_square.isfinite()))
 }

@@ -102,7 +102,7 @@ impl Tensor {
     pub fn norm(&self, axes: impl ReduceAxes) -> Tensor {
         let (axes, keep) = self.reduced_axes("norm", &axes);
         let lengths = composite!("norm", (axes), [x = self.to_float().widened()], {
-            let factor = x.squares(axes).rescaling(true);
+            let factor = x.detach().square().reduced(Reduction::Sum, axes).rescaling();
             let scaled = x * factor.spread(axes, x.shape());
             let lengths = scaled.square().reduced(Reduction::Sum, axes).sqrt() / factor;
             let input = x.clone();
@@ -135,24 +135,18 @@ impl Tensor {
         self.with_grad([self, x], move |grad, _| [grad.clone(), grad * &steepness])
     }
 
-    /// The sum of the squares, without a gradient.
+    /// For sums of squares, a power of 2 by which to multiply their terms so that the sums are far from overflowing, and from
+    /// vanishing. It is 1 for all but extreme values.
     #[track_caller]
-    pub(super) fn squares(&self, axes: Axes) -> Tensor {
-        self.detach().square().reduced(Reduction::Sum, axes)
-    }
-
-    /// For sums of squares, a power of 2 by which to multiply their terms so that the sums are far from overflowing, and with
-    /// `lifts` from vanishing. It is 1 for all but extreme values.
-    #[track_caller]
-    pub(super) fn rescaling(&self, lifts: bool) -> Tensor {
-        composite!("rescaling", (lifts), [squares = self], {
+    fn rescaling(&self) -> Tensor {
+        composite!("rescaling", (), [squares = self], {
             let [ceiling, floor, lowering, lift] = match squares.dtype() {
                 DType::F64 => [1016, -900, -560, 600],
                 _ => [120, -80, -80, 90],
             }
             .map(|exponent| lit(2f64.powi(exponent)));
             let factor = squares.gt(ceiling).if_else(lowering, squares.filled(1.0));
-            if lifts { squares.lt(floor).if_else(lift, factor) } else { factor }
+            squares.lt(floor).if_else(lift, factor)
         })
     }
 
