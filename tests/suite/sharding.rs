@@ -1,5 +1,6 @@
 //! Tensors that are spread over a mesh.
 
+mod hangs;
 mod partitions;
 
 use std::collections::BTreeSet;

@@ -1,7 +1,5 @@
 //! Threads and processes that end while XLA is at work.
 
-mod hangs;
-
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::channel;
