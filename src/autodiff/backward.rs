@@ -42,7 +42,7 @@ impl Recording {
             if let Rule::OfTuple(kind) = rule {
                 let given: Vec<Option<Tensor>> = results.iter().map(take).collect();
                 let mut is_watched = is_watched();
-                if kind.op.holds(&|op| matches!(op, Op::While(_))) {
+                if kind.op.may_never_end() {
                     is_watched = self.flags_of(&varies, operands).into();
                 }
                 let parts =

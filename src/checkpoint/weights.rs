@@ -1,5 +1,6 @@
 //! Named tensors from disk, and matching them to a model.
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::Weak;
 
@@ -38,6 +39,10 @@ pub struct Weights {
     allows_missing: bool,
     allows_extra: bool,
 }
+
+/// Unpacking a tensor changes nothing that a panic could leave half done.
+impl UnwindSafe for Weights {}
+impl RefUnwindSafe for Weights {}
 
 impl Weights {
     /// Reads a file of safetensors, GGUF, PyTorch or NumPy, an index of shards (`*.json`), or a model's folder. markstep's own

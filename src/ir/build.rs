@@ -75,6 +75,16 @@ impl Graph {
         })
     }
 
+    /// A graph with the inputs of this one, which gives zeros of the types of its outputs.
+    pub fn giving_zeros(&self) -> Graph {
+        let mut new = Graph::default();
+        for ty in self.parameter_types() {
+            new.push_input(ty);
+        }
+        new.outputs = self.output_types().into_iter().map(|ty| new.push(Op::Constant(0, ty), &[])).collect();
+        new
+    }
+
     /// A new graph in which each node is what `replace` pushes for it, given what the earlier ones have become.
     pub fn map_nodes(&self, mut replace: impl FnMut(&mut Graph, Id, &PerNode<Id>) -> Id) -> Graph {
         let (mut new, mut renamed) = (Graph::default(), PerNode::with_capacity(self.len()));

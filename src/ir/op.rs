@@ -50,10 +50,10 @@ impl Op {
         matches!(self, Op::Scan(..) | Op::While(_) | Op::Cond(_))
     }
 
-    /// Whether `is_sought` holds for this op, or for any in its functions.
-    pub fn holds(&self, is_sought: &dyn Fn(&Op) -> bool) -> bool {
+    /// Whether it is a `while`, or holds one.
+    pub fn may_never_end(&self) -> bool {
         let mut inner = self.functions().iter().flat_map(|function| function.body.iter());
-        is_sought(self) || inner.any(|(_, node)| node.op.holds(is_sought))
+        matches!(self, Op::While(_)) || inner.any(|(_, node)| node.op.may_never_end())
     }
 
     pub fn is_tuple(&self) -> bool {

@@ -24,6 +24,8 @@ pub struct Dependences {
     inputs: Vec<Id>,
     pub outputs: Vec<Id>,
     pub collectives: Vec<Id>,
+    /// The nodes that are or hold a `while`.
+    loops: Vec<Id>,
     pub legends: Vec<Legend>,
 }
 
@@ -39,6 +41,7 @@ impl Dependences {
             new.operands.extend(&node.operands);
             new.ends.push(new.operands.len() as u32);
             new.collectives.extend(node.op.is_collective().then_some(id));
+            new.loops.extend((node.op.is_tuple() && node.op.may_never_end()).then_some(id));
         }
         new
     }
@@ -101,6 +104,15 @@ impl Evidence {
     /// Waits for the evidence so far, and fails if it shows that `value` depends on bad data.
     pub fn judge(&self, value: Id) -> Result<()> {
         outcome(self.faults().get(&value))
+    }
+
+    /// Before the launch: fails if a `while` would be given bad data from an earlier step, on which it might never end.
+    pub fn judge_loops(&self) -> Result<()> {
+        if self.dependences.loops.is_empty() {
+            return Ok(());
+        }
+        let faults = self.faults();
+        outcome(self.dependences.loops.iter().find_map(|id| faults.get(id)))
     }
 
     /// `None` if nothing is in doubt. `last_launch` tells when reaching the verdict would not wait.

@@ -144,6 +144,7 @@ fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()
             execution.evidence.inherit(number, suspect);
         }
     }
+    execution.evidence.judge_loops()?;
     let mut promise = Promise::new(snapshot.outputs());
     // This frees the recorded ops, and with them the last other handle to each donatable input.
     drop(snapshot);

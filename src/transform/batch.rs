@@ -268,10 +268,7 @@ impl Batcher {
         let arguments = self.without_idle_gradients(is_active, &arguments);
         let all = vec![true; branch.body.outputs.len()];
         let (taken, _) = self.body(branch, &flags(&arguments), &all)?;
-        let mut skipped = Graph::default();
-        taken.parameter_types().into_iter().for_each(|ty| _ = skipped.push_input(ty));
-        skipped.outputs =
-            taken.output_types().into_iter().map(|ty| skipped.push(Op::Constant(0, ty), &[])).collect();
+        let skipped = taken.giving_zeros();
         let any = self.graph.push(Op::Reduce(Reduction::Max, Axes::all(1)), &[is_active]);
         let operands = [&[Value { id: any, is_batched: false }], &arguments[..]].concat();
         Ok(self.push_as_is(Op::Cond([branch.with_body(taken), branch.with_body(skipped)]), &operands, &all))
@@ -310,5 +307,5 @@ impl Batcher {
 
 /// Whether running it for a row that should not could do more than waste time.
 fn can_go_wrong(function: &Function) -> bool {
-    function.body.iter().any(|(_, node)| node.op.holds(&|op| matches!(op, Op::Check(_) | Op::While(_))))
+    function.body.iter().any(|(_, node)| node.op.has_checks() || node.op.may_never_end())
 }

@@ -161,6 +161,28 @@ fn checks_hold_inside_loops_branches_and_transforms() {
 }
 
 #[test]
+fn a_loop_is_not_run_on_bad_data() {
+    let step_size = |index: i64| Tensor::new([0.5f32, 0.25]).matmul(&Tensor::new(index).one_hot(2));
+    let end = |step: &Tensor| while_loop(&Tensor::new(0f32), |t| t.lt(1), |t| t + step);
+    within_a_minute(move || {
+        on_both(|| {
+            let [good, bad] = [1, 2].map(|index| end(&(end(&step_size(index)) * step_size(index))));
+            mark_step().unwrap();
+            assert_eq!(value(&good), 1.0);
+            assert!(complaint(&bad).contains("index 2"));
+            assert!(mark_step().is_err());
+            let in_a_scan = scan(&(), &ints([1, 2]), |(), i| ((), end(&i.one_hot(2).sum(..)))).1;
+            assert!(complaint(&in_a_scan).contains("index 2"));
+
+            let earlier = step_size(2);
+            mark_step().unwrap();
+            assert!(complaint(&end(&earlier)).contains("index 2"));
+            assert!(mark_step().is_err());
+        })
+    });
+}
+
+#[test]
 fn what_is_not_run_is_not_checked() {
     on_both(|| {
         let looked_up = |i: &Tensor| cond(&i.lt(2), || table().i(i), || Tensor::new(-1f32));
