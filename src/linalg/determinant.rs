@@ -67,19 +67,21 @@ fn times_power_of_two(x: &Tensor, exponent: &Tensor) -> Tensor {
 }
 
 /// The determinant's gradient. With `U = D T`, where `D` has the pivots and a 1 for each that is 0, the adjugate of `a` is that of
-/// `T` times `det(D) D⁻¹ L⁻¹ P`, with the sign of `P`.
+/// `T` times `det(D) D⁻¹ L⁻¹ P`, with the sign of `P`. It works in `f64`, since `T` and `D⁻¹` may overflow where the result does not.
 fn cofactors(Factored { a, factors, order, sign }: &Factored) -> Tensor {
     composite!("cofactors", (), [a, factors, order, sign], {
+        let factors = &factors.cast(DType::F64);
         let pivots = factors.diagonal();
         let divisors = pivots.eq(lit(0)).if_else(lit(1), &pivots);
-        let permutation = pick_rows(&identity_like(a), &order.squeeze(-2));
+        let permutation = pick_rows(&identity_like(factors), &order.squeeze(-2));
         let rest = substituted(factors, &permutation, Triangle::UnitLower) / divisors.unsqueeze(-1);
         let adjugate =
             triangular_adjugate(&(factors.triu(0) / divisors.unsqueeze(-1)).detach()).matmul(&rest);
         let (mantissas, exponents) = split_factors(&divisors);
-        let scaled = adjugate.t() * for_matrix(&(mantissas.prod(-1) * sign));
+        let scaled = adjugate.t() * for_matrix(&(mantissas.prod(-1) * sign.cast(DType::F64)));
         let input = a.clone();
         times_power_of_two(&scaled, &for_matrix(&exponents.sum(-1)))
+            .cast(a.dtype())
             .with_grad([a], move |grad, _| [Curvature::at(&input).along(grad)])
     })
 }

@@ -1,8 +1,11 @@
 //! Gradients where eigenvalues or singular values repeat.
 //!
 //! Two vectors turn into each other at a rate that is divided by the gap between their values. With no gap, a loss that has a
-//! derivative gives 0 / 0. That is 0 if the loss reads only the values or only the vectors. If it reads both, the quotient can be
-//! anything and is lost, so the gradient is NaN.
+//! derivative gives 0 / 0. The quotient depends on how the loss reads the values, which it may take from another call. So the
+//! gradient is NaN if the loss reads the vectors at all.
+//!
+//! Vectors whose gradients are 0 do not turn if there is any gap, however small. With none, even they may: the vectors in
+//! `V log(Λ) Vᵀ` have a gradient of 0 at the identity.
 
 use super::matrix::{epsilon, rows};
 use crate::tensor::{Tensor, composite, lit};
@@ -10,42 +13,39 @@ use crate::tensor::{Tensor, composite, lit};
 /// How many epsilons a factorization may be off by.
 const NOISE: f64 = 16.0;
 
-/// A factorization's values and vectors as one tensor, so that they have one gradient rule. Two more rows tell that rule which of
-/// them the loss reads.
+/// A factorization's values and vectors as one tensor, so that they have one gradient rule. One more row, the mark, tells that
+/// rule whether the loss reads the vectors.
 pub struct Joined(pub Tensor);
 
 impl Joined {
     /// `values` is a row, as wide as the `vectors`.
     pub fn new(values: &Tensor, vectors: &Tensor) -> Joined {
-        Joined(Tensor::cat([&values.filled(0.0), &values.filled(0.0), values, vectors], -2))
+        Joined(Tensor::cat([&values.filled(0.0), values, vectors], -2))
     }
 
     /// The values and the vectors.
     pub fn split(&self) -> [Tensor; 2] {
-        [rows(&self.0, 2, 1), rows(&self.0, 3, self.0.size(-2) - 3)]
+        [rows(&self.0, 1, 1), rows(&self.0, 2, self.0.size(-2) - 2)]
     }
 
-    /// The same, but any gradient of either also sets that of its marking row to 1.
+    /// The same, but any gradient of the vectors also sets that of the mark to 1.
     pub fn parts(&self) -> [Tensor; 2] {
-        let parts = self.split();
-        [0, 1].map(|side| {
-            let mark = rows(&self.0, side, 1);
-            let ty = mark.ty().clone();
-            parts[side].with_grad([&parts[side], &mark], move |grad, _| {
-                [grad.clone(), Tensor::constant(1.0, ty.clone())]
-            })
-        })
+        let [values, vectors] = self.split();
+        let mark = rows(&self.0, 0, 1);
+        let ty = mark.ty().clone();
+        let gradient = move |grad: &Tensor, _: &Tensor| [grad.clone(), Tensor::constant(1.0, ty.clone())];
+        [values, vectors.with_grad([&vectors, &mark], gradient)]
     }
 
     /// Of a gradient: how to divide by the gaps between these `values`.
     pub fn gaps(&self, values: &Tensor) -> Gaps {
         let largest = values.detach().abs().max(-1).unsqueeze(-1);
-        Gaps { marks: rows(&self.0, 0, 2), least: largest * lit(NOISE * epsilon(values)) }
+        Gaps { mark: rows(&self.0, 0, 1), least: largest * lit(NOISE * epsilon(values)) }
     }
 }
 
 pub struct Gaps {
-    marks: Tensor,
+    mark: Tensor,
     /// A gap of no more than this may be only rounding.
     least: Tensor,
 }
@@ -62,9 +62,9 @@ impl Gaps {
     }
 
     fn divide(&self, is_pairwise: bool, numerators: &Tensor, gaps: &Tensor, sources: &Tensor) -> Tensor {
-        let Gaps { marks, least } = self;
-        composite!("over_gaps", (is_pairwise), [numerators, gaps, sources, marks, least], {
-            let body = |[numerators, gaps, sources, marks, least]: [&Tensor; 5]| {
+        let Gaps { mark, least } = self;
+        composite!("over_gaps", (is_pairwise), [numerators, gaps, sources, mark, least], {
+            let body = |[numerators, gaps, sources, mark, least]: [&Tensor; 5]| {
                 let lengths = |x: &Tensor| x.norm(-2).unsqueeze(-2);
                 let noise = lengths(sources) * lit(NOISE * epsilon(sources));
                 let (sizes, noise) = match is_pairwise {
@@ -72,11 +72,11 @@ impl Gaps {
                     false => (lengths(numerators), noise),
                 };
                 let cancels = gaps.abs().le(least) & sizes.le(&noise);
-                let reads_both = marks.ne(lit(0)).all([-2, -1]).unsqueeze(-1).unsqueeze(-1);
-                let is_lost = reads_both & (noise.gt(lit(0)) | gaps.eq(lit(0)));
+                let reads_vectors = mark.ne(lit(0)).all([-2, -1]).unsqueeze(-1).unsqueeze(-1);
+                let is_lost = reads_vectors & (noise.gt(lit(0)) | gaps.eq(lit(0)));
                 cancels.if_else(is_lost.if_else(gaps.filled(f64::NAN), lit(0)), numerators / gaps)
             };
-            Tensor::guarded("over_gaps", [numerators, gaps, sources, marks, least], body, |grad, operands| {
+            Tensor::guarded("over_gaps", [numerators, gaps, sources, mark, least], body, |grad, operands| {
                 // A tangent cannot know what will read it.
                 let [numerators, gaps, _, _, least] = operands;
                 let gaps = gaps * gaps.abs().le(least).if_else(gaps.filled(f64::NAN), lit(1));

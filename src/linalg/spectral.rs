@@ -37,7 +37,7 @@ fn off_diagonal(gaps: &Tensor) -> Tensor {
 /// The eigenvalues of a symmetric matrix in ascending order, and its eigenvectors as columns. It reads only the lower triangle,
 /// and its gradient is symmetric.
 ///
-/// Where values repeat, a loss of only the values or only the vectors has its gradient. That of a loss of both may be NaN.
+/// Where values repeat, a loss of only the values has its gradient. That of a loss that reads the vectors may be NaN.
 #[track_caller]
 pub fn eigh(a: &Tensor) -> (Tensor, Tensor) {
     let (wide, _site, size) = (squares("eigh", a), trace::attribute_to_caller(), a.size(-1));

@@ -42,7 +42,9 @@ fn euclidean(a: &Tensor, b: &Tensor) -> Tensor {
         let batch = broadcast_shapes(&a.shape()[..a.rank() - 2], &b.shape()[..b.rank() - 2]);
         let batch = batch.expect("the caller has checked them");
         let [a, b] = [a, b].map(|x| x.broadcast_to(&[&batch[..], &x.shape()[x.rank() - 2..]].concat()));
-        squared_distances(&a.detach(), &b.detach()).sqrt().with_grad(
+        let scale = common_scale(&a.detach(), &b.detach());
+        let squares = squared_distances(&(a.detach() * &scale), &(b.detach() * &scale));
+        (squares.sqrt() * (scale.filled(1.0) / scale)).with_grad(
             [&a.clone(), &b.clone()],
             move |grad, distances| {
                 // These products cancel too, but only the digits that `f64` adds.
@@ -55,6 +57,27 @@ fn euclidean(a: &Tensor, b: &Tensor) -> Tensor {
             },
         )
     })
+}
+
+/// For each pair of matrices, a power of 2 that makes the largest coordinate as large as a sum of squares allows. It shrinks the
+/// points only as far as the smallest coordinate keeps its digits, so that a far point cannot spoil the other distances.
+fn common_scale(a: &Tensor, b: &Tensor) -> Tensor {
+    let [least_largest, high, low] = match a.dtype() {
+        DType::F64 => [-512, 496, -457],
+        _ => [-64, 48, -38],
+    }
+    .map(|exponent| 2f64.powi(exponent));
+    let extreme = |x: &Tensor, reduction: Reduction, neutral: f64| {
+        let sizes = (x.isfinite() & x.ne(lit(0))).if_else(x.abs(), lit(neutral));
+        sizes.reduced(reduction, [x.rank() - 2, x.rank() - 1].into())
+    };
+    let largest = extreme(a, Reduction::Max, 0.0).maximum(extreme(b, Reduction::Max, 0.0));
+    let smallest =
+        extreme(a, Reduction::Min, f64::INFINITY).minimum(extreme(b, Reduction::Min, f64::INFINITY));
+    let wanted = largest.filled(high) / largest.maximum(lit(least_largest));
+    let floor = (smallest.filled(low) / smallest).minimum(lit(1));
+    let (_, scale) = wanted.maximum(floor).nearest_power(2.0);
+    scale.unsqueeze(-1).unsqueeze(-1)
 }
 
 /// Of points with the same batch. A loop goes over groups of coordinates, so only the result is ever held.

@@ -60,6 +60,16 @@ fn a_determinant_and_its_gradient_overflow_only_if_they_must() {
 }
 
 #[test]
+fn cofactors_survive_a_ratio_of_elements_that_overflows() {
+    on_both(|| {
+        for [a, b, d] in [[1e-20f32, 1e20, 1.0], [1.0, 1e20, 1e-20], [1e20, 1e-20, 1.0]] {
+            let gradient = grad(&Tensor::new([[a, b], [0.0, d]]), det);
+            assert_close(&(gradient / Tensor::new([[d, 1.0], [b, a]])), &[1.0, 0.0, -1.0, 1.0], 1e-6);
+        }
+    });
+}
+
+#[test]
 fn a_determinant_has_its_higher_derivatives() {
     on_interpreter(|| {
         let along =
@@ -115,18 +125,60 @@ fn repeated_eigenvalues_give_no_wrong_derivative() {
 }
 
 #[test]
-fn the_values_alone_or_the_vectors_alone_keep_their_gradient_where_values_repeat() {
+fn singular_values_and_vectors_from_two_calls_give_no_wrong_gradient() {
+    on_both(|| {
+        let weights = Tensor::new([[1f32, 2.0], [3.0, 4.0]]);
+        let loss = |a: &Tensor| {
+            let (u, _, vh) = svd(a);
+            ((u * svd(a).1).matmul(&vh) * &weights).sum(..)
+        };
+        for a in [Tensor::eye(2), orthogonal(0.0, 2), Tensor::zeros([2, 2])] {
+            assert_right_or_nan(&grad(&a, loss), &weights);
+        }
+        assert_close(&grad(&diagonal(&[2.0, 1.0]), loss), &values(&weights), 1e-5);
+    });
+}
+
+#[test]
+fn eigenvalues_and_vectors_from_two_calls_give_no_wrong_gradient() {
+    on_both(|| {
+        let weights = wave(1.0, &[3, 3]) + wave(1.0, &[3, 3]).t();
+        // A shift by the repeated value leaves its vectors a gradient of exactly 0.
+        for shift in [0.0, 1.0] {
+            let loss = |a: &Tensor| {
+                let vectors = eigh(a).1;
+                ((&vectors * (eigh(a).0 - shift)).matmul(&vectors.t()) * &weights).sum(..)
+            };
+            assert_right_or_nan(&grad(&Tensor::eye(3), loss), &weights);
+            assert_right_or_nan(&grad(&diagonal(&[3.0, 1.0, 1.0]), loss), &weights);
+            assert_close(&grad(&diagonal(&[3.0, 2.0, 1.0]), loss), &values(&weights), 1e-5);
+        }
+    });
+}
+
+#[test]
+fn the_values_alone_keep_their_gradient_where_they_repeat() {
     on_both(|| {
         let identity = Tensor::eye(2);
         assert_close(&grad(&identity, |a| svd(a).1.sum(..)), &[1.0, 0.0, 0.0, 1.0], 1e-6);
         assert_close(&grad(&identity, jit(|a: &Tensor| eigh(a).0.sum(..))), &[1.0, 0.0, 0.0, 1.0], 1e-6);
+    });
+}
+
+#[test]
+fn the_vectors_alone_give_no_wrong_gradient_where_values_repeat() {
+    on_both(|| {
         let nearest_rotation = |a: &Tensor| {
             let (u, _, vh) = svd(a);
             (u.matmul(&vh) * Tensor::new([[1f32, 2.0], [3.0, 4.0]])).sum(..)
         };
-        assert_close(&grad(&identity, nearest_rotation), &[0.0, -0.5, 0.5, 0.0], 1e-6);
-        let leading = grad(&diagonal(&[3.0, 1.0, 1.0]), |a| eigh(a).1.i((1, 2)));
-        assert_close(&leading, &[0.0, 0.25, 0.0, 0.25, 0.0, 0.0, 0.0, 0.0, 0.0], 1e-6);
+        let turning = Tensor::new([[0f32, -0.5], [0.5, 0.0]]);
+        assert_right_or_nan(&grad(&Tensor::eye(2), nearest_rotation), &turning);
+        assert_close(&grad(&diagonal(&[1.5, 0.5]), nearest_rotation), &values(&turning), 1e-6);
+        let leading = |a: &Tensor| eigh(a).1.i((1, 2));
+        let expected = Tensor::new([[0f32, 0.25, 0.0], [0.25, 0.0, 0.0], [0.0, 0.0, 0.0]]);
+        assert_right_or_nan(&grad(&diagonal(&[3.0, 1.0, 1.0]), leading), &expected);
+        assert_close(&grad(&diagonal(&[3.0, 1.0, 1.0 + f32::EPSILON]), leading), &values(&expected), 1e-6);
     });
 }
 

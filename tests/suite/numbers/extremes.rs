@@ -145,6 +145,31 @@ fn distances_keep_their_digits_far_from_the_origin() {
 }
 
 #[test]
+fn distances_take_points_whose_squares_are_out_of_range() {
+    on_both(|| {
+        let units = [(DType::F32, 1e20), (DType::F32, 1e-25), (DType::F64, 1e200), (DType::F64, 1e-200)];
+        for (dtype, unit) in units {
+            for width in [1, 9] {
+                let point = Tensor::from_slice(&vec![unit; width], [1, width]).cast(dtype);
+                let distance = |x: &Tensor| x.cdist(&x.zeros_like(), 2.0).sum(..);
+                let root = (width as f64).sqrt();
+                assert_close(&(distance(&point) / unit), &[root], 1e-6);
+                assert_close(&grad(&point, distance), &vec![1.0 / root; width], 1e-6);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_far_point_leaves_the_other_distances_alone() {
+    on_both(|| {
+        let from_origin = |points: Tensor| points.unsqueeze(1).cdist(&Tensor::zeros([1, 1]), 2.0);
+        assert_close(&from_origin(floats([1e-3, 1e20, INF, f64::NAN])), &[1e-3, 1e20, INF, f64::NAN], 1e-6);
+        assert_close(&from_origin(floats([1e-3, 3e38])).i(0), &[1e-3], 1e-9);
+    });
+}
+
+#[test]
 fn distances_hold_no_array_of_all_the_differences() {
     on_xla(|_| {
         let points = Tensor::zeros([1_000, 200]);
