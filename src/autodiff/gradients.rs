@@ -14,9 +14,13 @@ use crate::tensor::{Tensor, lit};
 /// What [`value_and_grad`](crate::value_and_grad) returns and an optimizer consumes. A parameter that the loss
 /// does not reach has no entry. Accumulate over batches with `+=`, starting from `Gradients::default()`. A sum of
 /// half-precision gradients is `f32`, so that it does not stall. If members move meanwhile, each gradient still reaches its
-/// own parameter.
+/// own parameter. Those of a copy of the model, perturbed or not, go by name.
 #[derive(Clone, Debug, Default)]
-pub struct Gradients(pub(super) IndexMap<CompactString, Gradient, FxBuildHasher>);
+pub struct Gradients {
+    pub(super) by_name: IndexMap<CompactString, Gradient, FxBuildHasher>,
+    /// The model's other parameters, which tell a member that has moved from one that belongs to a copy.
+    pub(super) unreached: Vec<(CompactString, Weak<Identity>)>,
+}
 
 #[derive(Clone, Debug)]
 pub(super) struct Gradient {
@@ -41,23 +45,25 @@ type Places<'a> = [(&'a str, Option<*const Identity>)];
 impl Gradients {
     /// The gradient of the parameter with this name.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.0.get(name).map(|gradient| &gradient.tensor)
+        self.by_name.get(name).map(|gradient| &gradient.tensor)
     }
 
     /// Names and gradients, in the model's order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
-        self.0.iter().map(|(name, gradient)| (name.as_str(), &gradient.tensor))
+        self.by_name.iter().map(|(name, gradient)| (name.as_str(), &gradient.tensor))
     }
 
     /// As [`iter`](Gradients::iter), to change them.
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = (&str, &mut Tensor)> {
-        self.0.iter_mut().map(|(name, gradient)| (name.as_str(), &mut gradient.tensor))
+        self.by_name.iter_mut().map(|(name, gradient)| (name.as_str(), &mut gradient.tensor))
     }
 
     /// Drops the gradients whose names fail `keep`, which freezes those parameters for this step. A dropped
     /// gradient is never computed.
     pub fn retain(&mut self, mut keep: impl FnMut(&str) -> bool) {
-        self.0.retain(|name, _| keep(name));
+        for (name, gradient) in self.by_name.extract_if(.., |name, _| !keep(name)) {
+            self.unreached.extend(gradient.owner.map(|owner| (name, owner)));
+        }
     }
 
     /// Multiplies every gradient by `factor`.
@@ -69,13 +75,14 @@ impl Gradients {
     }
 
     /// Scales the gradients down, if need be, so that their joint Euclidean norm is at most `max_norm`. Returns
-    /// the norm that they had.
+    /// the norm that they had. If the sum of their squares overflows, that is infinite and they become NaN.
     #[track_caller]
     pub fn clip_norm(&mut self, max_norm: f64) -> Tensor {
         let _site = crate::trace::attribute_to_caller();
         let norm =
             self.iter().map(|(_, gradient)| gradient.widened().square().sum(..)).sum::<Tensor>().sqrt();
-        let factor = (max_norm / (&norm + lit(1e-6))).minimum(lit(1));
+        // A factor of 0 would pass for a result, and scaling the elements first would take another pass over them.
+        let factor = (max_norm / (&norm + lit(1e-6))).minimum(lit(1)).nan_unless(&norm.isfinite());
         for (_, gradient) in self.iter_mut() {
             *gradient = gradient.rounded_once(|gradient| gradient * factor.cast(gradient.dtype()));
         }
@@ -84,7 +91,7 @@ impl Gradients {
 
     /// The gradient with this name, and whether nothing says that it is another parameter's than this one's.
     pub(crate) fn get_for(&self, name: &str, parameter: &Tensor) -> Option<(&Tensor, bool)> {
-        let gradient = self.0.get(name)?;
+        let gradient = self.by_name.get(name)?;
         Some((&gradient.tensor, gradient.owner().is_none_or(|it| Some(it) == parameter.lineage.identity())))
     }
 
@@ -92,43 +99,45 @@ impl Gradients {
     pub(crate) fn follow(&mut self, model: &(impl Module + ?Sized)) {
         let mut names = Vec::new();
         model.visit(&mut Path::default(), &mut |path, tensor| {
-            names.push((
-                CompactString::new(path.name()),
-                tensor.lineage.identity().filter(|_| path.trains(tensor)),
-            ));
+            let identity = tensor.lineage.identity().or(tensor.lineage.only_source());
+            names.push((CompactString::new(path.name()), identity.filter(|_| path.trains(tensor))));
         });
         let places = Vec::from_iter(names.iter().map(|(name, identity)| (name.as_str(), *identity)));
         if self.rename(&places) {
             let places = FxHashMap::from_iter(places);
             let is_dropped = |it: &Gradient| it.owner.is_some() && !it.has_living_owner();
-            self.0.retain(|name, gradient| places.contains_key(name.as_str()) || !is_dropped(gradient));
+            self.by_name.retain(|name, gradient| places.contains_key(name.as_str()) || !is_dropped(gradient));
         }
     }
 
-    /// Gives each gradient its parameter's name among `places`, and returns whether any was there. If none was, these are
-    /// gradients of another copy of the model, and go by name.
+    /// Gives each gradient its parameter's name among `places`, and returns whether any was found. A gradient whose
+    /// parameter is not there may be of a copy of the model, so it keeps its name unless another parameter has moved to that.
     fn rename(&mut self, places: &Places) -> bool {
         let owner_at = FxHashMap::from_iter(places.iter().copied());
         let name_of = FxHashMap::from_iter(places.iter().filter_map(|&(name, owner)| Some((owner?, name))));
-        let new_name = |name: &CompactString, gradient: &Gradient| match owner_at.get(name.as_str()) {
-            Some(&owner) if owner.is_some() && owner == gradient.owner() => Some(name.clone()),
-            _ => name_of.get(&gradient.owner()?).map(CompactString::new),
+        let is_unmoved = |name: &str, owner: Option<_>| owner.is_some() && owner_at.get(name) == Some(&owner);
+        let is_settled = |name: &str| self.by_name.get(name).is_some_and(|it| is_unmoved(name, it.owner()));
+        let new_name = |name: &CompactString, owner: Option<_>| match is_unmoved(name, owner) {
+            true => Some(name.clone()),
+            false => name_of.get(&owner?).filter(|name| !is_settled(name)).map(CompactString::new),
         };
-        let new_names = Vec::from_iter(self.0.iter().map(|(name, gradient)| new_name(name, gradient)));
-        let claimed = FxHashSet::from_iter(new_names.iter().flatten());
-        for ((old, gradient), new) in std::mem::take(&mut self.0).into_iter().zip(&new_names) {
-            let is_anothers = owner_at.get(old.as_str()).is_some_and(Option::is_some);
-            let has_left = is_anothers && !claimed.is_empty() && gradient.has_living_owner();
-            let is_displaced = new.is_none() && (claimed.contains(&old) || has_left);
+        let new_names = Vec::from_iter(self.by_name.iter().map(|(name, it)| new_name(name, it.owner())));
+        let moved = self
+            .unreached
+            .iter()
+            .filter_map(|(name, it)| new_name(name, Some(it.as_ptr())).filter(|new| new != name));
+        let claimed = FxHashSet::from_iter(new_names.iter().flatten().cloned().chain(moved));
+        for ((old, gradient), new) in std::mem::take(&mut self.by_name).into_iter().zip(&new_names) {
+            let is_displaced = new.is_none() && claimed.contains(&old);
             let mut name = new.clone().unwrap_or(old);
             // It waits for its parameter under a name that no tensor has.
             if is_displaced {
                 name.push('\'');
             }
-            while self.0.contains_key(&name) {
+            while self.by_name.contains_key(&name) {
                 name.push('\'');
             }
-            self.0.insert(name, gradient);
+            self.by_name.insert(name, gradient);
         }
         !claimed.is_empty()
     }
@@ -147,7 +156,7 @@ impl Module for Gradients {
     fn set_training(&mut self, _: bool) {}
 
     fn describe(&self, structure: &mut Structure) {
-        structure.note(self.0.len());
+        structure.note(self.by_name.len());
         for (name, gradient) in self.iter() {
             structure.note(name);
             gradient.describe(structure);
@@ -157,12 +166,8 @@ impl Module for Gradients {
 
 impl FromIterator<(String, Tensor)> for Gradients {
     fn from_iter<I: IntoIterator<Item = (String, Tensor)>>(named: I) -> Gradients {
-        Gradients(
-            named
-                .into_iter()
-                .map(|(name, gradient)| (name.into(), Gradient { tensor: gradient, owner: None }))
-                .collect(),
-        )
+        let by_name = named.into_iter().map(|(name, tensor)| (name.into(), Gradient { tensor, owner: None }));
+        Gradients { by_name: by_name.collect(), unreached: Vec::new() }
     }
 }
 
@@ -182,18 +187,21 @@ impl AddAssign for Gradients {
     #[track_caller]
     fn add_assign(&mut self, other: Gradients) {
         let stays = |(name, it): (&CompactString, &Gradient)| {
-            self.0.get(name).is_some_and(|sum| sum.owner() == it.owner())
+            self.by_name.get(name).is_some_and(|sum| sum.owner() == it.owner())
         };
-        if !self.0.is_empty() && !other.0.iter().all(stays) {
-            self.rename(&Vec::from_iter(other.0.iter().map(|(name, it)| (name.as_str(), it.owner()))));
+        if !self.by_name.is_empty() && !other.by_name.iter().all(stays) {
+            let reached = other.by_name.iter().map(|(name, it)| (name.as_str(), it.owner()));
+            let unreached = other.unreached.iter().map(|(name, it)| (name.as_str(), Some(it.as_ptr())));
+            self.rename(&Vec::from_iter(unreached.chain(reached)));
         }
-        for (name, gradient) in other.0 {
-            match self.0.get_mut(&name) {
+        self.unreached = other.unreached;
+        for (name, gradient) in other.by_name {
+            match self.by_name.get_mut(&name) {
                 Some(sum) => {
                     sum.tensor = sum.tensor.widened() + gradient.tensor.widened();
                     sum.owner = gradient.owner.or(sum.owner.take());
                 }
-                None => drop(self.0.insert(name, gradient)),
+                None => drop(self.by_name.insert(name, gradient)),
             }
         }
     }

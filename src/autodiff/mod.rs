@@ -59,11 +59,16 @@ pub fn value_and_grad<M: Module + ?Sized>(
         gradients[number] = gradients[number].take().map(|gradient| gradient.sharded(&sharding));
     }
     let mut named = Gradients::default();
-    named.0.reserve(names.len());
+    named.by_name.reserve(names.len());
     for ((name, owner), gradient) in names.into_iter().zip(gradients) {
-        named.0.extend(gradient.map(|tensor| (name, Gradient { tensor, owner })));
+        match gradient {
+            Some(tensor) => {
+                drop(named.by_name.insert(name, Gradient { tensor: tensor.without_lineage(), owner }))
+            }
+            None => named.unreached.extend(owner.map(|owner| (name, owner))),
+        }
     }
-    (loss, named)
+    (loss.without_lineage(), named)
 }
 
 /// As [`value_and_grad`], for a function that returns something else beside its loss, such as logits or a new state. This is
@@ -99,7 +104,8 @@ pub fn grad(x: &Tensor, f: impl FnOnce(&Tensor) -> Tensor) -> Tensor {
     x.require_float("grad");
     let tape = Tape::default();
     let y = f(&tape.watch(x));
-    Recording::new(tape).pull([(&y, unit_gradient("grad", &y))], 1).remove(0).unwrap_or_else(|| x.filled(0.0))
+    let gradient = Recording::new(tape).pull([(&y, unit_gradient("grad", &y))], 1).remove(0);
+    gradient.unwrap_or_else(|| x.filled(0.0)).without_lineage()
 }
 
 /// `f(inputs)`, and a function from a gradient of that result to the gradient of each input. An input that the
@@ -130,7 +136,7 @@ pub fn vjp<F: FnOnce(&[Tensor]) -> Tensor>(
         inputs
             .iter()
             .zip(gradients)
-            .map(|(input, gradient)| gradient.unwrap_or_else(|| input.filled(0.0)))
+            .map(|(input, gradient)| gradient.unwrap_or_else(|| input.filled(0.0)).without_lineage())
             .collect()
     };
     (result, pullback)

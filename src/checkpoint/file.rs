@@ -15,11 +15,11 @@ use crate::types::{Error, Literal, Result};
 pub const CHANGED: &str = "it changed while it was being read; try again once it has been written";
 
 #[track_caller]
-pub fn write(path: &Path, tensors: Vec<(String, Tensor)>) -> Result<()> {
+pub fn write(path: &Path, tensors: Vec<(String, Tensor)>, metadata: &[(&str, &str)]) -> Result<()> {
     Tensor::evaluate(tensors.iter().map(|(_, tensor)| tensor), "saving")?;
     let literals = tensors.iter().map(|(_, tensor)| tensor.read("saving")).collect::<Result<Vec<_>>>()?;
     let named = tensors.iter().zip(&literals).map(|((name, _), literal)| (name.as_str(), &**literal));
-    let serialize = |staged: &File| safetensors::write(staged, named.collect());
+    let serialize = |staged: &File| safetensors::write(staged, named.collect(), metadata);
     replace(path, serialize).map_err(|cause| error(path, format!("cannot write it: {cause}")))
 }
 

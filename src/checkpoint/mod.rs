@@ -37,7 +37,7 @@ use crate::types::Result;
 /// Writes the model's tensors to `path`.
 #[track_caller]
 pub fn save(path: impl AsRef<Path>, model: &(impl Module + ?Sized)) -> Result<()> {
-    file::write(path.as_ref(), names::model_tensors(path.as_ref(), model)?)
+    file::write(path.as_ref(), names::model_tensors(path.as_ref(), model)?, &[])
 }
 
 /// Replaces the model's tensors by those at `path`, which must have exactly their names and shapes. See

@@ -40,11 +40,19 @@ fn stored_dtype(dtype: DType) -> Dtype {
     }
 }
 
-pub fn write(file: impl Write, mut tensors: Vec<(&str, &Literal)>) -> io::Result<()> {
+pub fn write(
+    file: impl Write,
+    mut tensors: Vec<(&str, &Literal)>,
+    metadata: &[(&str, &str)],
+) -> io::Result<()> {
     // With the widest elements first, every tensor is aligned.
     tensors.sort_by_key(|&(name, literal)| (Reverse(literal.ty().dtype.size()), name));
     // `format` tells Python's `transformers` that the layouts are PyTorch's.
-    let mut header = format!(r#"{}"{VERSION}","format":"pt"}}"#, signature()).into_bytes();
+    let mut header = format!(r#"{}"{VERSION}","format":"pt""#, signature()).into_bytes();
+    for (key, value) in metadata {
+        write!(header, ",{}:{}", serde_json::to_string(key)?, serde_json::to_string(value)?)?;
+    }
+    header.push(b'}');
     let mut start = 0;
     for (name, literal) in &tensors {
         let Type { dtype, shape } = literal.ty();

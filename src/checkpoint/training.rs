@@ -10,13 +10,15 @@ use super::file;
 use super::layout::Stored;
 use super::names::{RESERVED, error, model_tensors};
 use crate::module::Module;
-use crate::optim::{Optimizer, ParameterState, REMAINDER, Rule};
+use crate::optim::{Optimizer, Owners, ParameterState, REMAINDER, Rule};
 use crate::tensor::{Tensor, keys};
 use crate::trace::{Generator, context};
 use crate::types::{DType, Result, Type};
 
 const RANDOM: &str = "random";
 const STEPS: &str = "steps";
+/// The metadata key of the [`Owners`], as JSON. Releases that do not know it ignore it.
+const OWNERS: &str = "markstep_owners";
 
 fn state_name(parameter: &str, part: &str) -> String {
     format!("optimizer.{parameter}.{part}")
@@ -45,7 +47,8 @@ pub fn save_training(
         (RANDOM.into(), Tensor::new([seed, initialisations, samples])),
         (STEPS.into(), Tensor::new(optimizer.steps())),
     ];
-    for (parameter, ParameterState { steps, tensors, remainder }) in &optimizer.named_state(model) {
+    let (named_state, owners) = optimizer.named_state(model);
+    for (parameter, ParameterState { steps, tensors, remainder }) in &named_state {
         state.push((state_name(parameter, STEPS), Tensor::new(*steps)));
         state.extend(remainder.iter().map(|it| (state_name(parameter, REMAINDER), it.clone())));
         let tensors = tensors.iter().cloned().chain(std::iter::repeat_with(not_started));
@@ -54,7 +57,8 @@ pub fn save_training(
     }
     let mut tensors = model_tensors(path.as_ref(), model)?;
     tensors.extend(state.into_iter().map(|(name, tensor)| (format!("{RESERVED}{name}"), tensor)));
-    file::write(path.as_ref(), tensors)
+    let owners = serde_json::to_string(&owners).expect("they are only strings");
+    file::write(path.as_ref(), tensors, &[(OWNERS, &owners)])
 }
 
 /// Restores what [`save_training`] wrote. The optimizer keeps its own settings, such as its schedule, and
@@ -82,13 +86,16 @@ pub fn resume(
         let parameter_state = stored.parameter(&name, optimizer.rule.__state_names())?;
         state.push((name, parameter_state));
     }
+    let owners = weights.metadata().get(OWNERS).and_then(|owners| owners.as_str());
+    let owners = owners.map(serde_json::from_str::<Owners>).transpose();
+    let owners = owners.map_err(|cause| error(stored.path, format!("its {OWNERS} is damaged: {cause}")))?;
     weights.check(model)?;
     if let Some((name, _)) = stored.tensors.first() {
         let problem = format!("this optimizer has no use for {RESERVED}{name}; it was saved by another kind");
         return Err(error(stored.path, problem));
     }
     weights.load_into(model)?;
-    optimizer.restore(model, steps, state);
+    optimizer.restore(model, steps, state, owners.as_ref());
     let generator = Generator { initialisations: random[1], samples: random[2], ..Generator::new(random[0]) };
     keys::install(generator, steps);
     Ok(())

@@ -2,6 +2,7 @@
 
 use crate::module::{Module, Structure, replaced, tensors_of};
 use crate::tensor::Tensor;
+use crate::tensor::lineage::Lineage;
 use crate::trace;
 
 /// The members as one module, for [`vmap`](crate::vmap) or [`scan`](crate::scan). Each tensor has a row for each member.
@@ -27,7 +28,7 @@ pub fn stack<M: Module + Clone>(members: &[M]) -> M {
     let (_site, rows) = (trace::attribute_to_caller(), Vec::from_iter(members.iter().map(tensors_of)));
     let column = |index: usize| {
         let mut column = Tensor::stack(Vec::from_iter(rows.iter().map(|row| &row[index])), 0);
-        column.lineage.stacked_axes = rows[0][index].lineage.stacked_axes + 1;
+        column.lineage = Lineage::of_stack(&Vec::from_iter(rows.iter().map(|row| &row[index].lineage)));
         column
     };
     replaced(members[0].clone(), (0..rows[0].len()).map(column))
@@ -43,7 +44,7 @@ pub fn unstack<M: Module + Clone>(stacked: &M) -> Vec<M> {
     let _site = trace::attribute_to_caller();
     let member = |tensor: &Tensor, row: usize| {
         let mut member = tensor.i(row);
-        member.lineage.stacked_axes = tensor.lineage.stacked_axes.saturating_sub(1);
+        member.lineage = tensor.lineage.of_row(row);
         member
     };
     (0..count).map(|row| replaced(stacked.clone(), tensors.iter().map(|it| member(it, row)))).collect()

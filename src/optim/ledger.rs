@@ -17,6 +17,8 @@ pub struct Ledger<T> {
     by_owner: FxHashMap<usize, usize>,
     /// Counts the calls of `start_round`.
     round: u64,
+    /// The model of this round.
+    model: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -29,6 +31,10 @@ pub struct Entry<T> {
     /// The owner's count of updates, and the ledger's round, when it was last met.
     updates: u32,
     round: u64,
+    /// The last round in which a clone of the owner took a copy.
+    copied_in: u64,
+    /// Shared by parameters that have been met together: the first round of their model, or 0 before any.
+    pub model: u64,
 }
 
 /// The entry that a tensor has been found to have.
@@ -45,7 +51,7 @@ pub enum Relation {
     Successor,
     /// A clone of the owner, which comes earlier in the model.
     Twin,
-    /// A clone that the owner has since left behind.
+    /// A clone that the owner has since left behind, or a rearrangement of the owner.
     Snapshot,
 }
 
@@ -90,7 +96,16 @@ impl<T: Clone + Default> Ledger<T> {
             self.by_owner.entry(identity.addr()).or_insert(index);
         }
         let owner = lineage.weak_identity();
-        self.entries.push(Entry { name: name.into(), value, owner, updates: lineage.updates, round: 0 });
+        let updates = lineage.updates;
+        self.entries.push(Entry {
+            name: name.into(),
+            value,
+            owner,
+            updates,
+            round: 0,
+            copied_in: 0,
+            model: 0,
+        });
         index
     }
 
@@ -102,7 +117,7 @@ impl<T: Clone + Default> Ledger<T> {
         }
     }
 
-    /// The entry of each tensor of the model that `takes_part`: by its identity, or else by its name if the entry `fits`.
+    /// The entry of each tensor of the model that `takes_part`: by its identity, or else, if the entry `fits`, by its source or name.
     pub fn locate(
         &self,
         model: &(impl Module + ?Sized),
@@ -126,7 +141,10 @@ impl<T: Clone + Default> Ledger<T> {
             matches.push(found);
         });
         if !strangers.is_empty() {
-            self.take_by_name(&strangers, &is_taken, fits, &mut matches);
+            self.take_by_source(&strangers, &mut is_taken, &fits, &mut matches);
+            strangers.retain(|stranger| matches[stranger.position].is_none());
+            self.take_by_name(&strangers, &is_taken, &fits, &mut matches);
+            self.give_up_doubtful_names(&strangers, &fits, &mut matches);
         }
         matches
     }
@@ -145,6 +163,31 @@ impl<T: Clone + Default> Ledger<T> {
             Relation::Owner
         };
         Some(Match { entry, relation })
+    }
+
+    /// A rearranged parameter goes on with its source's entry, unless the source is in the model too.
+    fn take_by_source(
+        &self,
+        strangers: &[Stranger],
+        is_taken: &mut [bool],
+        fits: impl Fn(&T, &Tensor) -> bool,
+        matches: &mut [Option<Match>],
+    ) {
+        for Stranger { position, name, tensor } in strangers {
+            let Some(index) = self.entry_of(tensor.lineage.only_source()) else { continue };
+            let entry = &self.entries[index];
+            if !is_taken[index] && fits(&entry.value, tensor) {
+                is_taken[index] = true;
+                // The source may still be trained elsewhere. In a loop's body, it is only the loop's initial value.
+                let succeeds = entry.name == name && (entry.is_orphan() || crate::trace::is_tracing());
+                let relation = if succeeds { Relation::Successor } else { Relation::Snapshot };
+                matches[*position] = Some(Match { entry: index, relation });
+            }
+        }
+    }
+
+    fn entry_of(&self, identity: Option<*const Identity>) -> Option<usize> {
+        self.by_owner.get(&identity?.addr()).copied()
     }
 
     /// The entries may have been named within a part of this model, so a name also matches without its first fields.
@@ -171,9 +214,14 @@ impl<T: Clone + Default> Ledger<T> {
         });
         for skip in skips {
             for Stranger { position, name, tensor } in strangers {
+                let lineage = &tensor.lineage;
+                let source = self.entry_of(lineage.source());
+                // What is made from a parameter that goes on beside it is a new one.
+                let is_offspring = lineage.has_living_source() || source.is_some_and(|it| is_taken[it]);
                 let may_take = |&index: &usize| {
                     let entry = &self.entries[index];
-                    (entry.owner.is_none() || tensor.lineage.goes_by_name()) && fits(&entry.value, tensor)
+                    let may_succeed = source == Some(index) || (lineage.goes_by_name() && !is_offspring);
+                    (entry.owner.is_none() || may_succeed) && fits(&entry.value, tensor)
                 };
                 if matches[*position].is_none()
                     && let Some(namesakes) = without_first(name, skip).and_then(|name| free.get_mut(name))
@@ -186,14 +234,43 @@ impl<T: Clone + Default> Ledger<T> {
         }
     }
 
+    /// If a parameter has left the model, a tensor that it could have become may have moved, and its name proves nothing.
+    fn give_up_doubtful_names(
+        &self,
+        strangers: &[Stranger],
+        fits: impl Fn(&T, &Tensor) -> bool,
+        matches: &mut [Option<Match>],
+    ) {
+        let matched = FxHashSet::from_iter(matches.iter().flatten().map(|found| found.entry));
+        let mut left_in: FxHashMap<u64, Vec<&T>> = FxHashMap::default();
+        for (index, entry) in self.entries.iter().enumerate() {
+            if entry.owner.is_some() && !matched.contains(&index) {
+                left_in.entry(entry.round).or_default().push(&entry.value);
+            }
+        }
+        for Stranger { position, tensor, .. } in strangers {
+            let Some(Match { entry: index, .. }) = matches[*position] else { continue };
+            let entry = &self.entries[index];
+            let is_certain = entry.owner.is_none() || self.entry_of(tensor.lineage.source()) == Some(index);
+            if !is_certain
+                && left_in.get(&entry.round).is_some_and(|left| left.iter().any(|it| fits(it, tensor)))
+            {
+                matches[*position] = None;
+            }
+        }
+    }
+
     /// Copies an entry for each clone among the matches. Each tensor should then [`claim`](Ledger::claim) its own.
     pub fn start_round(&mut self, matches: &[Option<Match>]) -> Round {
         self.round += 1;
-        let previous = matches.iter().flatten().map(|found| self.entries[found.entry].round).max();
+        let found = || matches.iter().flatten().map(|found| &self.entries[found.entry]);
+        let previous = found().map(|entry| entry.round.max(entry.copied_in)).max();
+        self.model = found().map(|entry| entry.model).find(|&model| model > 0).unwrap_or(self.round);
         let mut entries = Vec::with_capacity(matches.len());
         for found in matches {
             entries.push(match *found {
                 Some(Match { entry, relation: Relation::Twin | Relation::Snapshot }) => {
+                    self.entries[entry].copied_in = self.round;
                     let Entry { name, value, .. } = self.entries[entry].clone();
                     Some(self.push(&name, &Lineage::default(), value))
                 }
@@ -224,6 +301,7 @@ impl<T: Clone + Default> Ledger<T> {
         }
         entry.updates = lineage.updates;
         entry.round = self.round;
+        entry.model = self.model;
         &mut entry.value
     }
 

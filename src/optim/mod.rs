@@ -48,3 +48,4 @@ pub use rule::{Rule, Step};
 pub use schedule::Schedule;
 pub use sgd::{Sgd, SgdRule};
 pub(crate) use state::{ParameterState, REMAINDER};
+pub(crate) use stored::Owners;

@@ -9,7 +9,6 @@ use super::{Group, Rule, Schedule};
 use crate::autodiff::Gradients;
 use crate::module::{Module, Path};
 use crate::tensor::Tensor;
-use crate::tensor::lineage::Lineage;
 use crate::trace;
 use crate::types::{DType, Number, Type};
 
@@ -151,7 +150,8 @@ impl<R: Rule> Optimizer<R> {
         let name = path.name();
         let group = self.group_of(name);
         let state = self.state.claim(entry, name, &mut parameter.lineage);
-        let mut wide = without_lineage(parameter.widened());
+        // State that held a parameter's identity would keep that alive, and so never be dropped.
+        let mut wide = parameter.widened().without_lineage();
         let layout = Layout {
             name,
             shape: parameter.shape(),
@@ -168,7 +168,7 @@ impl<R: Rule> Optimizer<R> {
         let sharding = parameter.sharding();
         state.shard_like(sharding.as_ref(), parameter.shape());
         if let Some(remainder) = state.remainder.take() {
-            wide = without_lineage(master_weight(parameter, &remainder));
+            wide = master_weight(parameter, &remainder).without_lineage();
         }
 
         let numbers = shared.entry((group, wide.dtype(), state.steps)).or_insert_with(|| {
@@ -183,7 +183,7 @@ impl<R: Rule> Optimizer<R> {
         let step = Step {
             name,
             parameter: &wide,
-            gradient: &without_lineage(gradient.widened()),
+            gradient: &gradient.widened().without_lineage(),
             learning_rate: &numbers.learning_rate,
             weight_decay: &numbers.weight_decay,
             count: &numbers.count,
@@ -252,12 +252,6 @@ impl Numbers {
             decays: settings.weight_decay != 0.0,
         }
     }
-}
-
-/// State that held a parameter's identity would keep that alive, and so never be dropped.
-fn without_lineage(mut tensor: Tensor) -> Tensor {
-    tensor.lineage = Lineage::default();
-    tensor
 }
 
 /// Gives each gradient its parameter's present name.

@@ -119,6 +119,11 @@ impl Tensor {
         *self = Tensor { lineage: std::mem::take(&mut self.lineage), ..value };
     }
 
+    /// The same value, as one that no parameter went into. It keeps none alive, and leaves one that it is added to itself.
+    pub(crate) fn without_lineage(self) -> Tensor {
+        Tensor { lineage: Lineage::default(), ..self }
+    }
+
     pub(crate) fn ty(&self) -> &Type {
         &self.node.kind.ty
     }

@@ -52,7 +52,9 @@ impl RandomStream {
     #[track_caller]
     pub fn split() -> RandomStream {
         refuse_while_traced("RandomStream::split");
-        RandomStream(Generator::new(keys::next_sample_key()))
+        let is_exported = context::generator(|generator| generator.exported_key.is_some());
+        let exported_key = is_exported.then(|| keys::block(&keys::position()).node);
+        RandomStream(Generator { exported_key, ..Generator::new(keys::next_sample_key()) })
     }
 
     /// Runs `body` with the calling thread drawing from this stream. The next call goes on where this one stops.

@@ -14,7 +14,7 @@ pub struct Generator {
     pub seed: u64,
     pub initialisations: u64,
     pub samples: u64,
-    /// While a function is exported, the parameter from which its stream of samples comes.
+    /// While a function is exported, its stream of samples: the program's key, or one split from that.
     pub exported_key: Option<Arc<Node>>,
 }
 

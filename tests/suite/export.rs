@@ -82,8 +82,9 @@ fn run_with_key(exported: &Exported, key: u64, results: usize) -> Vec<Literal> {
 
 #[test]
 fn a_program_that_draws_takes_its_key_as_a_parameter() {
-    let functions: [fn(&Tensor) -> Tensor; 4] = [
+    let functions: [fn(&Tensor) -> Tensor; 5] = [
         |x| x.dropout(0.5),
+        |x| markstep::RandomStream::split().enter(|| x.dropout(0.5)),
         |x| markstep::vmap(x, |x| x.dropout(0.5)),
         |x| markstep::scan(&(), x, |(), x| ((), x.dropout(0.5))).1,
         |x| markstep::cond(&x.sum(..).gt(0), || x.dropout(0.5), || x.clone()),

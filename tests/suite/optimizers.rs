@@ -1,5 +1,6 @@
 //! Twenty steps of each optimizer against PyTorch's.
 
+mod copies;
 mod members;
 mod stored_runs;
 
