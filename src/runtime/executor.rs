@@ -52,7 +52,7 @@ impl Execution {
         let slots = runtime.arrange(&plan.cut, inputs, device, moved)?;
         scalars.splice(..0, plan.cut.own_scalars.iter().copied());
         let packs = plan.packs.lock().remove(&device).unwrap_or_default();
-        let evidence = Evidence::new(plan.dependences.clone());
+        let evidence = plan.blank_evidence();
         Ok(Execution {
             runtime,
             plan,

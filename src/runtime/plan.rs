@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::buffer::Buffer;
 use super::diagnostics::explain::Outline;
-use super::verdict::Dependences;
+use super::verdict::{Dependences, Evidence};
 use crate::backend::Executable;
 use crate::ir::Graph;
 use crate::passes::pad::Probation;
@@ -127,6 +127,10 @@ impl Plan {
             probation: None,
             mesh: None,
         }
+    }
+
+    pub fn blank_evidence(&self) -> Evidence {
+        Evidence::new(self.dependences.clone())
     }
 
     pub(super) fn invocations(&self, run: &Run) -> &[Invocation] {

@@ -40,7 +40,13 @@ impl Contents {
     #[inline]
     fn push(&mut self, rule: &Rule, operands: &[&Tensor], results: &[Tensor]) {
         let start = self.tensors.len();
-        self.tensors.extend(operands.iter().copied().chain(results).cloned());
+        // A gradient is no parameter, so the backward pass need not count references to any identity.
+        let anonymous = |it: &Tensor| Tensor {
+            node: it.node.clone(),
+            marks: it.marks.clone(),
+            lineage: Lineage::default(),
+        };
+        self.tensors.extend(operands.iter().copied().chain(results).map(anonymous));
         self.entries.push((start..self.tensors.len(), rule.clone()));
     }
 }

@@ -128,23 +128,25 @@ fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()
     }
     let device = runtime.check_device(context::device())?;
     let plan = plan_for(runtime, snapshot.key(), trigger, || snapshot.to_step())?;
-    let input = |(number, node): (usize, &Arc<Node>)| match &plan.mesh {
-        Some(mesh) => {
-            value::to_mesh(node, runtime, mesh, snapshot.shardings.get(number).and_then(Option::as_ref))
+    let mut evidence = plan.blank_evidence();
+    evidence.sites = std::mem::take(&mut snapshot.check_sites);
+    let mut inputs = Vec::with_capacity(snapshot.inputs().size_hint().0);
+    for (number, node) in snapshot.inputs().enumerate() {
+        inputs.push(match &plan.mesh {
+            Some(mesh) => {
+                value::to_mesh(node, runtime, mesh, snapshot.shardings.get(number).and_then(Option::as_ref))?
+            }
+            None => value::to_device(node, runtime, device)?,
+        });
+        if let State::Device(_, Some(suspect)) = &*node.state() {
+            evidence.inherit(number, suspect);
         }
-        None => value::to_device(node, runtime, device),
-    };
-    let inputs = snapshot.inputs().enumerate().map(input).collect::<Result<_>>()?;
+    }
+    evidence.judge_loops()?;
     let scalars = std::mem::take(&mut snapshot.scalars);
     let moved = &mut |number, row| value::replace_copy(snapshot.input(number), row, runtime);
     let mut execution = Execution::new(runtime.clone(), plan, device, inputs, scalars, moved)?;
-    execution.evidence.sites = std::mem::take(&mut snapshot.check_sites);
-    for (number, input) in snapshot.inputs().enumerate() {
-        if let State::Device(_, Some(suspect)) = &*input.state() {
-            execution.evidence.inherit(number, suspect);
-        }
-    }
-    execution.evidence.judge_loops()?;
+    execution.evidence = evidence;
     let mut promise = Promise::new(snapshot.outputs());
     // This frees the recorded ops, and with them the last other handle to each donatable input.
     drop(snapshot);
