@@ -60,7 +60,7 @@ pub fn gradient(op: &Op, side: usize, x: &[Tensor], y: &Tensor, g: &Tensor) -> O
         Op::DynamicUpdate(axis) => {
             Tensor::apply(Op::DynamicSlice { axis, len: x[1].shape()[axis] }, &[g, &x[2]])
         }
-        // Gather clamps an index that scatter skips, but the tensor ops discard what such an index reads.
+        // Gather clamps an index that scatter skips, but the tensor ops refuse such an index or discard what it reads.
         Op::Gather(indexing) => {
             let sum =
                 Tensor::apply(Op::ScatterAdd(indexing), &[&x[0].filled(0.0).widened(), &x[1], &g.widened()]);
