@@ -1,173 +1,246 @@
 //! The backward walk over a closed tape. A call's gradient is the same walk over its body, done once and kept.
 
-use std::cell::LazyCell;
+use std::cell::OnceCell;
+use std::ops::Range;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::dependence::{differentiable_results, is_differentiable};
+use super::opened::Opened;
 use super::{control_flow, rules};
 use crate::ir::{Function, Graph, Op};
-use crate::tensor::tape::{Contents, Entry, Rule, Tape};
-use crate::tensor::{Tensor, Traced, require, without_autocast};
+use crate::tensor::tape::Tape;
+use crate::tensor::taped::{Contents, Derivative, TapedOp};
+use crate::tensor::{Tensor, Traced, without_autocast};
 use crate::trace::{self, Kind, Tracing};
-use crate::types::DType;
 
-pub struct Recording {
-    pub(super) tape: Tape,
-    pub(super) contents: Contents,
+/// The parts of each array's gradient so far, by its number. In half precision a total would stall after a few hundred parts, so
+/// from the second on it is `f32`.
+pub type Sums = FxHashMap<u32, Tensor>;
+
+pub struct Walk<'a> {
+    contents: &'a Contents,
+    /// What stands for each of the tape's arrays.
+    tensor: &'a dyn Fn(u32) -> Tensor,
+    pub sums: Sums,
+    varies: OnceCell<Vec<bool>>,
 }
 
-impl Recording {
-    pub fn new(tape: Tape) -> Recording {
-        Recording { contents: tape.close(), tape }
+impl<'a> Walk<'a> {
+    pub fn new(contents: &'a Contents, tensor: &'a dyn Fn(u32) -> Tensor, sums: Sums) -> Walk<'a> {
+        Walk { contents, tensor, sums, varies: OnceCell::new() }
     }
 
-    /// The gradients of the first `count` tensors that the tape watched, given those of some outputs.
+    /// From the last of these entries to the first.
     #[track_caller]
-    pub fn pull<'a>(
-        &self,
-        outputs: impl IntoIterator<Item = (&'a Tensor, Tensor)>,
-        count: usize,
-    ) -> Vec<Option<Tensor>> {
-        let _site = trace::attribute_to_caller();
-        let _own_dtypes = without_autocast();
-        let mut gradients: Vec<Option<Sum>> = vec![None; self.contents.marked];
-        self.add_all(&mut gradients, outputs.into_iter());
-        let varies = LazyCell::new(|| self.varying());
+    pub fn through(&mut self, entries: Range<usize>) {
         // A dry run charges each line for its gradients too. Any other is spared the time that this takes.
         let is_dry_run = trace::is_dry_run();
-        for Entry { rule, operands, results } in self.contents.entries().rev() {
-            let _site = results.first().filter(|_| is_dry_run).map(|it| trace::attribute_to_maker(it.node()));
-            let mut take = |result| Some(gradients[self.tape.number_of(result)?].take()?.finish());
-            let is_watched = || {
-                SmallVec::<[bool; 8]>::from_iter(operands.iter().map(|it| self.tape.number_of(it).is_some()))
-            };
-            if let Rule::OfTuple(kind) = rule {
-                let given: Vec<Option<Tensor>> = results.iter().map(take).collect();
-                let mut is_watched = is_watched();
-                if kind.op.may_never_end() {
-                    is_watched = self.flags_of(&varies, operands).into();
-                }
-                let parts =
-                    control_flow::gradients(&kind.op, [operands, results], &is_watched, &given, pull_through);
-                self.add_all(
-                    &mut gradients,
-                    operands.iter().zip(parts).filter_map(|(operand, part)| Some((operand, part?))),
-                );
-                continue;
+        for position in entries.rev() {
+            let op = self.contents.op(position);
+            let maker = self.contents.array(op.results.start).node();
+            let _site = is_dry_run.then(|| trace::attribute_to_maker(maker));
+            match op.derivative {
+                Derivative::Of(kind) if kind.op.is_tuple() => self.through_tuple(&kind.op, &op),
+                _ => self.through_single(&op),
             }
-            let result = &results[0];
-            let Some(gradient) = take(result) else { continue };
-            match (rule, &result.kind().op) {
-                (Rule::Custom(backward), _) => {
-                    let parts = operands.iter().zip(backward(&gradient, result));
-                    self.add_all(&mut gradients, parts.filter_map(|(operand, part)| Some((operand, part?))));
+        }
+    }
+
+    /// The gradients of those of the first `count` arrays that have one, in order.
+    #[track_caller]
+    pub fn finish(mut self, count: usize) -> Vec<(u32, Tensor)> {
+        (0..count as u32).filter_map(|number| Some((number, self.take(number)?))).collect()
+    }
+
+    /// In order.
+    pub fn into_sums(self) -> Vec<(u32, Tensor)> {
+        let mut sums = Vec::from_iter(self.sums);
+        sums.sort_unstable_by_key(|&(number, _)| number);
+        sums
+    }
+
+    #[track_caller]
+    pub fn add(&mut self, number: u32, part: Tensor) {
+        let array = self.contents.array(number).kind();
+        let (expected, given) = (&array.ty, part.ty());
+        assert!(
+            part.kind().has_type_of(array),
+            "with_grad: a gradient must have its input's type, got {expected} and {given}"
+        );
+        self.add_sum(number, part);
+    }
+
+    #[track_caller]
+    fn add_sum(&mut self, number: u32, part: Tensor) {
+        let total = match self.sums.remove(&number) {
+            Some(total) => total.widened() + part.widened(),
+            None => part,
+        };
+        self.sums.insert(number, total);
+    }
+
+    /// Adds each part that there is to its operand, if that is watched.
+    #[track_caller]
+    fn add_all(&mut self, operands: &[u32], parts: impl IntoIterator<Item = Option<Tensor>>) {
+        for (&number, part) in operands.iter().zip(parts) {
+            if let Some(part) = part.filter(|_| self.contents.is_watched(number)) {
+                self.add(number, part);
+            }
+        }
+    }
+
+    /// An array's whole gradient, once all of its readers have been walked.
+    #[track_caller]
+    fn take(&mut self, number: u32) -> Option<Tensor> {
+        Some(self.sums.remove(&number)?.cast(self.contents.array(number).kind().ty.dtype))
+    }
+
+    fn tensors(&self, numbers: impl IntoIterator<Item = u32>) -> SmallVec<[Tensor; 4]> {
+        numbers.into_iter().map(self.tensor).collect()
+    }
+
+    fn are_watched(&self, numbers: &[u32]) -> SmallVec<[bool; 8]> {
+        numbers.iter().map(|&number| self.contents.is_watched(number)).collect()
+    }
+
+    #[track_caller]
+    fn through_tuple(&mut self, op: &Op, TapedOp { operands, results, .. }: &TapedOp) {
+        if !results.clone().any(|number| self.sums.contains_key(&number)) {
+            return;
+        }
+        let x = self.tensors(operands.iter().copied());
+        let mut is_watched = self.are_watched(operands);
+        if op.may_never_end() {
+            let varies = self.varies.get_or_init(|| varying(self.contents));
+            is_watched = operands.iter().map(|&number| varies[number as usize]).collect();
+        }
+        if let Some(function) = op.as_macro() {
+            return self.through_macro(&Opened::of(function, &x, &is_watched), operands, results.clone());
+        }
+        let y = self.tensors(results.clone());
+        let given = Vec::from_iter(results.clone().map(|number| self.take(number)));
+        self.add_all(operands, control_flow::gradients(op, [&x, &y], &is_watched, &given, pull_through));
+    }
+
+    /// Walks a macro's ops as if they were on this tape.
+    #[track_caller]
+    fn through_macro(&mut self, opened: &Opened, operands: &[u32], results: Range<u32>) {
+        let tensor = |number| opened.contents.tensor(number);
+        let mut inner = Walk::new(&opened.contents, &tensor, Sums::default());
+        let outer_and_inner =
+            operands.iter().copied().zip(0..).chain(results.zip(opened.results.iter().copied()));
+        for (outer, number) in outer_and_inner {
+            if let Some(sum) = self.sums.remove(&outer).filter(|_| opened.contents.is_watched(number)) {
+                inner.add_sum(number, sum);
+            }
+        }
+        inner.through(0..opened.contents.len());
+        for (&outer, number) in operands.iter().zip(0..) {
+            if let Some(sum) = inner.sums.remove(&number) {
+                self.add_sum(outer, sum);
+            }
+        }
+    }
+
+    #[track_caller]
+    fn through_single(&mut self, TapedOp { derivative, operands, results }: &TapedOp) {
+        let Some(gradient) = self.take(results.start) else { return };
+        let y = (self.tensor)(results.start);
+        let kind = match derivative {
+            Derivative::Custom(backward) => return self.add_all(operands, backward(&gradient, &y)),
+            Derivative::Of(kind) => kind,
+        };
+        let x = self.tensors(operands.iter().copied());
+        match &kind.op {
+            &Op::Concat(axis) => {
+                let lens: Vec<usize> = x.iter().map(|part| part.shape()[axis]).collect();
+                self.add_all(operands, gradient.parts(axis, &lens).into_iter().map(Some));
+            }
+            Op::Call(function) => {
+                let is_watched = self.are_watched(operands);
+                let pullback = kind.derived(&is_watched, || Pullback::of(function, &is_watched));
+                let arguments = SmallVec::<[_; 8]>::from_iter([&gradient, &y].into_iter().chain(&x));
+                for (&side, part) in pullback.sides.iter().zip(pullback.apply(&arguments)) {
+                    self.add(operands[side], part);
                 }
-                (_, &Op::Concat(axis)) => {
-                    let lens: Vec<usize> = operands.iter().map(|part| part.shape()[axis]).collect();
-                    self.add_all(&mut gradients, operands.iter().zip(gradient.parts(axis, &lens)));
-                }
-                (_, Op::Call(function)) => {
-                    let is_watched = is_watched();
-                    let pullback = result.kind().derived(&is_watched, || Pullback::of(function, &is_watched));
-                    let arguments =
-                        [&gradient, result].into_iter().chain(operands).collect::<SmallVec<[_; 8]>>();
-                    let operands = pullback.sides.iter().map(|&side| &operands[side]);
-                    self.add_all(&mut gradients, operands.zip(pullback.apply(&arguments)));
-                }
-                (_, op) => {
-                    for (side, operand) in operands.iter().enumerate() {
-                        let Some(number) = self.tape.number_of(operand) else { continue };
-                        // Adding in place keeps a loop over rows linear; padding each gradient would be quadratic.
-                        match (op, &mut gradients[number]) {
-                            (Op::DynamicSlice { axis, .. }, Some(Sum { total, .. })) => {
-                                let wide = total.widened();
-                                let added =
-                                    Tensor::apply(op.clone(), &[&wide, &operands[1]]) + gradient.widened();
-                                *total =
-                                    Tensor::apply(Op::DynamicUpdate(*axis), &[&wide, &added, &operands[1]]);
-                            }
-                            (Op::Gather(indexing), Some(Sum { total, .. })) => {
-                                let operands = [&total.widened(), &operands[1], &gradient.widened()];
-                                *total = Tensor::apply(Op::ScatterAdd(*indexing), &operands);
-                            }
-                            (_, sum) => {
-                                if let Some(part) = rules::gradient(op, side, operands, result, &gradient) {
-                                    add(sum, operand, part);
-                                }
-                            }
-                        }
+            }
+            op => {
+                for (side, &number) in operands.iter().enumerate() {
+                    if !self.contents.is_watched(number) {
+                        continue;
+                    }
+                    let total = self.sums.get(&number);
+                    if let Some(total) = total.and_then(|total| added_in_place(op, &x, total, &gradient)) {
+                        self.sums.insert(number, total);
+                    } else if let Some(part) = rules::gradient(op, side, &x, &y, &gradient) {
+                        self.add(number, part);
                     }
                 }
             }
         }
-        gradients.into_iter().take(count).map(|sum| sum.map(Sum::finish)).collect()
-    }
-
-    /// For each tensor on the tape, whether it can have a derivative. A tape also marks those that cannot, such as what a traced
-    /// function has detached, and a `while_loop` must not refuse a gradient that would go nowhere.
-    fn varying(&self) -> Vec<bool> {
-        let mut varies = vec![true; self.contents.marked];
-        for Entry { rule, operands, results } in self.contents.entries() {
-            let x = self.flags_of(&varies, operands);
-            let y = match (rule, &results[0].kind().op) {
-                (Rule::OfTuple(kind), _) => differentiable_results(&kind.op, &x),
-                (Rule::Custom(_), _) => vec![x.contains(&true)],
-                (_, op @ Op::Call(function)) if !function.has_own_gradient() => {
-                    differentiable_results(op, &x)
-                }
-                (_, op) => vec![x.contains(&true) && is_differentiable(op, results[0].ty())],
-            };
-            for (result, flag) in results.iter().zip(y) {
-                if let Some(number) = self.tape.number_of(result) {
-                    varies[number] = flag;
-                }
-            }
-        }
-        varies
-    }
-
-    /// `flags` has an entry for each tensor on the tape. Any other gets `false`.
-    fn flags_of(&self, flags: &[bool], tensors: &[Tensor]) -> Vec<bool> {
-        tensors.iter().map(|tensor| self.tape.number_of(tensor).is_some_and(|number| flags[number])).collect()
-    }
-
-    #[track_caller]
-    fn add_all<'a>(&self, sums: &mut [Option<Sum>], parts: impl Iterator<Item = (&'a Tensor, Tensor)>) {
-        for (operand, part) in parts {
-            if let Some(number) = self.tape.number_of(operand) {
-                add(&mut sums[number], operand, part);
-            }
-        }
     }
 }
 
-/// The parts of one tensor's gradient so far. In half precision a total would stall after a few hundred, so it is kept in `f32`.
-#[derive(Clone)]
-struct Sum {
-    total: Tensor,
-    /// That of the tensor.
-    dtype: DType,
-}
-
-impl Sum {
-    #[inline]
-    fn finish(self) -> Tensor {
-        if self.dtype.is_half() { self.total.cast(self.dtype) } else { self.total }
-    }
-}
-
+/// `total` and the gradient of an op that reads a part of `x[0]`. This keeps a loop over rows linear; padding each gradient would be
+/// quadratic.
 #[track_caller]
-#[inline]
-fn add(sum: &mut Option<Sum>, operand: &Tensor, part: Tensor) {
-    let fits = part.kind().has_type_of(operand.kind());
-    require!(fits, [operand, part], "with_grad: a gradient must have its input's type");
-    match sum {
-        Some(Sum { total, dtype }) if dtype.is_half() => *total = total.widened() + part.widened(),
-        Some(Sum { total, .. }) => *total = &*total + part,
-        None => *sum = Some(Sum { dtype: part.dtype(), total: part }),
+fn added_in_place(op: &Op, x: &[Tensor], total: &Tensor, gradient: &Tensor) -> Option<Tensor> {
+    match *op {
+        Op::DynamicSlice { axis, .. } => {
+            let wide = total.widened();
+            let added = Tensor::apply(op.clone(), &[&wide, &x[1]]) + gradient.widened();
+            Some(Tensor::apply(Op::DynamicUpdate(axis), &[&wide, &added, &x[1]]))
+        }
+        Op::Gather(indexing) => {
+            Some(Tensor::apply(Op::ScatterAdd(indexing), &[&total.widened(), &x[1], &gradient.widened()]))
+        }
+        _ => None,
     }
+}
+
+/// For each array on the tape, whether it can have a derivative. A tape also marks those that cannot, such as what a traced
+/// function has detached, and a `while_loop` must not refuse a gradient that would go nowhere.
+fn varying(contents: &Contents) -> Vec<bool> {
+    let mut varies = Vec::from_iter((0..contents.array_count() as u32).map(|it| contents.is_watched(it)));
+    for TapedOp { derivative, operands, results } in (0..contents.len()).map(|it| contents.op(it)) {
+        let x = Vec::from_iter(operands.iter().map(|&number| varies[number as usize]));
+        let y = match derivative {
+            Derivative::Custom(_) => vec![x.contains(&true)],
+            Derivative::Of(Kind { op, ty, .. }) => match op {
+                _ if op.is_tuple() => differentiable_results(op, &x),
+                Op::Call(function) if !function.has_own_gradient() => differentiable_results(op, &x),
+                _ => vec![x.contains(&true) && is_differentiable(op, ty)],
+            },
+        };
+        for (number, flag) in results.zip(y) {
+            varies[number as usize] &= flag;
+        }
+    }
+    varies
+}
+
+/// The gradient of each of the first `count` tensors that the tape watched, op by op.
+#[track_caller]
+pub(super) fn pull_each<'a>(
+    tape: Tape,
+    outputs: impl IntoIterator<Item = (&'a Tensor, Tensor)>,
+    count: usize,
+) -> Vec<Option<Tensor>> {
+    let _site = trace::attribute_to_caller();
+    let _own_dtypes = without_autocast();
+    let contents = tape.close().expect("a tape is closed once");
+    let tensor = |number| contents.tensor(number);
+    let mut walk = Walk::new(&contents, &tensor, Sums::default());
+    for (output, gradient) in outputs {
+        if let Some(number) = tape.number_of(output) {
+            walk.add(number, gradient);
+        }
+    }
+    walk.through(0..contents.len());
+    (0..count as u32).map(|number| walk.take(number)).collect()
 }
 
 /// The arguments with those that `is_watched` marks on a new tape, in order.
@@ -198,7 +271,7 @@ fn pull_through(
     });
     let given = results.iter().chain(&arguments).zip(gradients);
     let given = given.filter_map(|(tensor, gradient)| Some((tensor, gradient.clone()?)));
-    let mut parts = Recording::new(tape).pull(given, is_watched.iter().filter(|&&it| it).count()).into_iter();
+    let mut parts = pull_each(tape, given, is_watched.iter().filter(|&&it| it).count()).into_iter();
     is_watched.iter().map(|&is_watched| is_watched.then(|| parts.next()).flatten().flatten()).collect()
 }
 
@@ -240,11 +313,12 @@ impl Pullback {
                 let all = Tensor::replay(own, &arguments);
                 watched.clone().map(|side| all.get(side).cloned()).collect()
             }
-            None => Recording::new(tape).pull([(&result, gradient.clone())], watched.clone().count()),
+            None => pull_each(tape, [(&result, gradient.clone())], watched.clone().count()),
         };
         let (sides, parts): (Vec<_>, Vec<_>) =
             watched.zip(parts).filter_map(|(side, it)| Some((side, it?))).unzip();
-        let place = |node: &_| arguments.iter().position(|argument| Arc::ptr_eq(argument.node(), node));
+        let place =
+            |it: &Tensor| arguments.iter().position(|argument| argument.handle().id() == it.handle().id());
         let Traced { graph, captured: read, scalars, .. } = Traced::finish(tracing, &[], &parts, &arguments);
         let body = graph.with_scalars(&scalars);
         let is_one_call = sides.len() == 1 && body.len() > read.len() + 1;
@@ -252,14 +326,14 @@ impl Pullback {
             .expect("it nests as the call does");
         let call =
             Kind::new(Op::Call(function.clone()), read.iter().map(Tensor::kind)).ok().filter(|_| is_one_call);
-        let reads = read.iter().filter_map(|it| place(it.node())).collect();
+        let reads = read.iter().filter_map(place).collect();
         Pullback { function, reads, sides, call: call.map(Arc::new) }
     }
 
     fn apply(&self, arguments: &[&Tensor]) -> SmallVec<[Tensor; 1]> {
         let read: SmallVec<[&Tensor; 8]> = self.reads.iter().map(|&place| arguments[place]).collect();
         match &self.call {
-            Some(kind) => [Tensor::apply_kind(kind, &read)].into(),
+            Some(kind) => [Tensor::apply_kind(kind.clone(), &read)].into(),
             None => Tensor::replay(&self.function.body, &read).into(),
         }
     }

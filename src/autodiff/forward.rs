@@ -1,47 +1,66 @@
 //! The forward walk over a closed tape, and the tangent of each primitive.
 
-use super::backward::{Recording, custom_gradient, watch};
+use super::backward::{custom_gradient, pull_each, watch};
 use super::dependence::varying_outputs;
+use super::opened::Opened;
+use super::recording::Recording;
 use super::{collective, control_flow, rules};
 use crate::ir::{Binary, Graph, Op, Reduction, Unary};
-use crate::tensor::tape::{Entry, Rule};
+use crate::tensor::taped::{Contents, Derivative, TapedOp};
 use crate::tensor::{Tensor, Traced, lit, without_autocast};
 use crate::trace;
 
 impl Recording {
     /// The tangents of `outputs`, given those of the first tensors that the tape watched.
     #[track_caller]
-    pub fn push(&self, mut tangents: Vec<Option<Tensor>>, outputs: &[Tensor]) -> Vec<Option<Tensor>> {
+    pub fn push(&self, tangents: Vec<Option<Tensor>>, outputs: &[Tensor]) -> Vec<Option<Tensor>> {
         let _site = trace::attribute_to_caller();
         let _own_dtypes = without_autocast();
-        tangents.resize(self.contents.marked, None);
-        let of = |tangents: &[Option<Tensor>], tensors: &[Tensor]| -> Vec<Option<Tensor>> {
-            tensors.iter().map(|tensor| tangents[self.tape.number_of(tensor)?].clone()).collect()
-        };
-        for Entry { rule, operands: x, results } in self.contents.entries() {
-            let (t, y) = (of(&tangents, x), &results[0]);
-            let new = match (rule, &y.kind().op) {
-                _ if t.iter().all(Option::is_none) => continue,
-                (Rule::OfTuple(kind), _) => control_flow::tangents(&kind.op, x, &t, push_through),
-                (Rule::Custom(backward), _) => vec![transposed(y, &t, &|g| backward(g, y))],
-                (_, Op::Call(function)) => match custom_gradient(function) {
-                    Some(own) => vec![transposed(y, &t, &|g| {
-                        Tensor::replay(own, &Vec::from_iter([g, y].into_iter().chain(x)))
-                            .into_iter()
-                            .map(Some)
-                            .collect()
-                    })],
-                    None => push_through(&function.body, x, &t).1,
-                },
-                (_, op) => vec![tangent(op, x, y, &t)],
-            };
-            for (number, tangent) in
-                results.iter().zip(new).filter_map(|(y, t)| Some((self.tape.number_of(y)?, t)))
-            {
-                tangents[number] = tangent;
-            }
+        let tangents = walk(&self.contents, tangents);
+        outputs.iter().map(|output| tangents[self.tape.number_of(output)? as usize].clone()).collect()
+    }
+}
+
+/// The tangent of each array on a tape, given those of the first.
+#[track_caller]
+fn walk(contents: &Contents, mut tangents: Vec<Option<Tensor>>) -> Vec<Option<Tensor>> {
+    tangents.resize(contents.array_count(), None);
+    for TapedOp { derivative, operands, results } in (0..contents.len()).map(|it| contents.op(it)) {
+        let t = Vec::from_iter(operands.iter().map(|&number| tangents[number as usize].clone()));
+        if t.iter().all(Option::is_none) {
+            continue;
         }
-        of(&tangents, outputs)
+        let x = Vec::from_iter(operands.iter().map(|&number| contents.tensor(number)));
+        let y = &contents.tensor(results.start);
+        let new = match derivative {
+            Derivative::Custom(backward) => vec![transposed(y, &t, &|g| backward(g, y))],
+            Derivative::Of(kind) => of_op(&kind.op, &x, y, t),
+        };
+        for (number, tangent) in results.zip(new).filter(|&(number, _)| contents.is_watched(number)) {
+            tangents[number as usize] = tangent;
+        }
+    }
+    tangents
+}
+
+/// The tangent of each result. `y` is the first.
+#[track_caller]
+fn of_op(op: &Op, x: &[Tensor], y: &Tensor, t: Vec<Option<Tensor>>) -> Vec<Option<Tensor>> {
+    if let Some(function) = op.as_macro() {
+        let opened = Opened::of(function, x, &Vec::from_iter(t.iter().map(Option::is_some)));
+        let tangents = walk(&opened.contents, t);
+        return opened.results.iter().map(|&number| tangents[number as usize].clone()).collect();
+    }
+    match op {
+        _ if op.is_tuple() => control_flow::tangents(op, x, &t, push_through),
+        Op::Call(function) => match custom_gradient(function) {
+            Some(own) => vec![transposed(y, &t, &|g| {
+                let arguments = Vec::from_iter([g, y].into_iter().chain(x));
+                Tensor::replay(own, &arguments).into_iter().map(Some).collect()
+            })],
+            None => push_through(&function.body, x, &t).1,
+        },
+        _ => vec![tangent(op, x, y, &t)],
     }
 }
 
@@ -146,7 +165,7 @@ fn transposed(
     }
     let (tape, zeros) = watch(&[y.filled(0.0)], &[true]);
     let parts = traced.replay(&Vec::from_iter(zeros.iter().chain(&traced.captured)));
-    Recording::new(tape).pull(parts.iter().zip(tangents), 1).remove(0)
+    pull_each(tape, parts.iter().zip(tangents), 1).remove(0)
 }
 
 /// The first op that is not linear in the graph's first input, or that hides it from the transposition.

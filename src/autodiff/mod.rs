@@ -8,13 +8,18 @@ mod conv;
 mod dependence;
 mod forward;
 mod gradients;
+mod opened;
+mod parameters;
+mod recording;
 mod rules;
 
-pub use backward::Recording;
-use compact_str::CompactString;
-use gradients::Gradient;
 pub use gradients::Gradients;
+pub use parameters::Owners;
+use parameters::Parameters;
+use recording::Pulled;
+pub use recording::Recording;
 
+use crate::ir::Digest;
 use crate::module::{Module, Path};
 use crate::tensor::tape::Tape;
 use crate::tensor::{Tensor, require};
@@ -31,19 +36,24 @@ pub fn value_and_grad<M: Module + ?Sized>(
     model: &mut M,
     loss: impl FnOnce(&mut M) -> Tensor,
 ) -> (Tensor, Gradients) {
-    let (tape, mut names, mut pending) = (Tape::default(), Vec::new(), Vec::new());
+    let tape = Tape::default();
+    let mut pending = Vec::new();
     let mut shardings = Vec::new();
+    let mut count = 0;
+    let mut digest = Digest::default();
     model.visit_mut(&mut Path::default(), &mut |path, tensor| {
-        if tensor.is_pending() && !tensor.is_watched() {
+        if !tensor.is_watched() && tensor.is_pending() {
             pending.push(tensor.clone());
         }
         if path.trains(tensor) {
-            shardings.extend(tensor.sharding().map(|sharding| (names.len(), sharding)));
+            shardings.extend(tensor.sharding().map(|sharding| (count, sharding)));
             tensor.lineage.identify();
-            names.push((CompactString::new(path.name()), tensor.lineage.weak_identity()));
-            *tensor = tape.watch(tensor);
+            digest.add((path.name(), tensor.lineage.identity()));
+            tape.watch_in_place(tensor);
+            count += 1;
         }
     });
+    let parameters = Parameters::of(model, digest.fingerprint());
     // They stay pending if this fails, so the next evaluation reports the error.
     let _ = Tensor::evaluate(&pending, "value_and_grad");
     drop(pending);
@@ -54,21 +64,15 @@ pub fn value_and_grad<M: Module + ?Sized>(
         is_reached,
         "value_and_grad: the loss depends on no parameter; run the forward pass inside the closure"
     );
-    let mut gradients = Recording::new(tape).pull([(&loss, unit)], names.len());
+    let Pulled { reached, mut gradients } =
+        Recording::new(tape).pull_as_list([(&loss, unit)], count as usize);
     for (number, sharding) in shardings {
-        gradients[number] = gradients[number].take().map(|gradient| gradient.sharded(&sharding));
-    }
-    let mut named = Gradients::default();
-    named.by_name.reserve(names.len());
-    for ((name, owner), gradient) in names.into_iter().zip(gradients) {
-        match gradient {
-            Some(tensor) => {
-                drop(named.by_name.insert(name, Gradient { tensor: tensor.without_lineage(), owner }))
-            }
-            None => named.unreached.extend(owner.map(|owner| (name, owner))),
+        if let Ok(position) = reached.numbers.binary_search(&number) {
+            let gradient = &mut gradients.to_mut()[position];
+            *gradient = gradient.sharded(&sharding);
         }
     }
-    (loss.without_lineage(), named)
+    (loss.without_lineage(), Gradients::of(&parameters, &reached, gradients))
 }
 
 /// As [`value_and_grad`], for a function that returns something else beside its loss, such as logits or a new state. This is

@@ -17,7 +17,7 @@ pub const CHANGED: &str = "it changed while it was being read; try again once it
 
 #[track_caller]
 pub fn write(path: &Path, tensors: Vec<(String, Tensor)>, metadata: &[(&str, &str)]) -> Result<()> {
-    if trace::is_dry_run() || tensors.iter().any(|(_, tensor)| tensor.node().is_uncomputed()) {
+    if trace::is_dry_run() || tensors.iter().any(|(_, tensor)| tensor.handle().is_uncomputed()) {
         return Err(error(path, "a dry run computes nothing, so its tensors cannot be saved"));
     }
     Tensor::evaluate(tensors.iter().map(|(_, tensor)| tensor), "saving")?;

@@ -52,7 +52,7 @@ pub fn save_training(
         state.push((state_name(parameter, STEPS), Tensor::new(*steps)));
         state.extend(remainder.iter().map(|it| (state_name(parameter, REMAINDER), it.clone())));
         let tensors = tensors.iter().cloned().chain(std::iter::repeat_with(not_started));
-        let parts = optimizer.rule.__state_names().iter().zip(tensors);
+        let parts = optimizer.rule().__state_names().iter().zip(tensors);
         state.extend(parts.map(|(part, tensor)| (state_name(parameter, part), tensor)));
     }
     let mut tensors = model_tensors(path.as_ref(), model)?;
@@ -83,7 +83,7 @@ pub fn resume(
         stored.tensors.keys().filter_map(|name| counted_parameter(name).map(String::from)).collect();
     let mut state = Vec::new();
     for name in parameters {
-        let parameter_state = stored.parameter(&name, optimizer.rule.__state_names())?;
+        let parameter_state = stored.parameter(&name, optimizer.rule().__state_names())?;
         state.push((name, parameter_state));
     }
     let owners = weights.metadata().get(OWNERS).and_then(|owners| owners.as_str());

@@ -11,8 +11,8 @@ use crate::passes::tile::tile;
 use crate::runtime::Trigger;
 use crate::target::Target;
 use crate::tensor::{Tensor, keys};
-use crate::trace::{self, Captured, Node};
-use crate::transform::{inline, prune, spoil_results_of_bad_data};
+use crate::trace::{self, Captured, Handle};
+use crate::transform::{expand_macros, inline, prune, spoil_results_of_bad_data};
 use crate::types::{DType, Error, Literal, Result, Type};
 
 /// Protocol buffers cannot be longer.
@@ -79,22 +79,22 @@ pub fn export<M: Module + Clone, const N: usize>(
         keys::drawing_from_parameter(&key, || function(&mut copy, std::array::from_fn(|_| next())));
     assert!(!outputs.is_empty(), "export: the function must return at least one tensor");
 
-    let originals: FxHashMap<_, _> = named.iter().map(|(name, it)| (Arc::as_ptr(it.node()), name)).collect();
-    let mut parameters = Vec::from_iter(parameters.iter().map(Tensor::node));
+    let originals: FxHashMap<_, _> = named.iter().map(|(name, it)| (it.handle().id(), name)).collect();
+    let mut parameters = Vec::from_iter(parameters.iter().map(Tensor::handle));
     let mut parameter_names = Vec::from_iter(named.iter().map(|(name, _)| name.clone()));
-    let outputs = Vec::from_iter(outputs.iter().map(Tensor::node));
-    let capture = |parameters: &[&Arc<Node>]| {
-        trace::capture(parameters, &outputs, &[], |node| originals.contains_key(&Arc::as_ptr(node)))
+    let outputs = Vec::from_iter(outputs.iter().map(Tensor::handle));
+    let capture = |parameters: &[&Handle]| {
+        trace::capture(parameters, &outputs, &[], |array| originals.contains_key(&array.id()))
     };
-    let is_key = |node: &Arc<Node>| Arc::ptr_eq(node, key.node());
-    if has_drawn && capture(&parameters).nodes.iter().any(is_key) {
+    let is_key = |array: &Handle| array.id() == key.handle().id();
+    if has_drawn && capture(&parameters).arrays.iter().any(is_key) {
         let is_free = parameter_names.iter().all(|name| name != RANDOM_KEY);
         assert!(is_free, "export: two parameters are named `{RANDOM_KEY}`");
-        parameters.push(key.node());
+        parameters.push(key.handle());
         parameter_names.push(RANDOM_KEY.into());
     }
-    let Captured { graph, nodes: captured, scalars } = capture(&parameters);
-    if let Some(name) = captured.iter().find_map(|node| originals.get(&Arc::as_ptr(node))) {
+    let Captured { graph, arrays: captured, scalars, .. } = capture(&parameters);
+    if let Some(name) = captured.iter().find_map(|array| originals.get(&array.id())) {
         panic!(
             "export: the function captures `{name}`, whose value would be fixed; use the function's arguments"
         );
@@ -102,17 +102,18 @@ pub fn export<M: Module + Clone, const N: usize>(
     let has_collective = graph.iter().any(|(_, node)| node.op.is_collective());
     assert!(!has_collective, "export: the function holds a collective, and a program is for one device");
 
-    check_length(captured.iter().fold(0, |sum, node| node.kind.ty.bytes().saturating_add(sum)))?;
+    check_length(captured.iter().fold(0, |sum, array| array.kind().ty.bytes().saturating_add(sum)))?;
     let trigger = Trigger::here("export");
     // A loop is handed the key even if it draws nothing.
     let unused_key = Tensor::new(0u64);
-    let read = |node| trace::read(if is_key(node) { unused_key.node() } else { node }, trigger);
+    let read = |array| trace::read(if is_key(array) { unused_key.handle() } else { array }, trigger);
     let constants = captured.iter().map(read).collect::<Result<Vec<_>>>()?;
-    if captured.iter().any(|node| node.is_uncomputed()) {
+    if captured.iter().any(Handle::is_uncomputed) {
         let problem = "export would fix a captured tensor as zeros, since a dry run computes nothing; pass it as an input";
         return Err(Error::Read(problem.into()));
     }
     let constants: Vec<&Literal> = constants.iter().map(Arc::as_ref).collect();
+    let (graph, _) = expand_macros(&graph);
     // The guards of the lowering look no further than their own graph.
     let graph = prune(&inline(&spoil_results_of_bad_data(&graph), &|_| false).0).0.with_scalars(&scalars);
     let graph = tile(&graph, &Target::ACCELERATOR, 1).unwrap_or(graph);

@@ -121,6 +121,10 @@ impl Function {
     /// The name of a function whose custom gradient could not be traced. Differentiating it is an error.
     pub const UNKNOWN_GRADIENT: &str = "unknown_gradient";
 
+    /// The name of a function that stands for a whole backward pass or update. After its results it gives every value that it
+    /// computes, so that its own gradient can read them.
+    pub const MACRO: &str = "macro";
+
     /// The name of a function that XLA must not inline, so that nothing fuses across its calls.
     pub const UNFUSED: &str = "unfused";
 

@@ -184,6 +184,14 @@ impl Op {
         matches!(self, Op::Collective(_))
     }
 
+    /// The function, if this is a call of a [macro](Function::MACRO).
+    pub fn as_macro(&self) -> Option<&Arc<Function>> {
+        match self {
+            Op::Call(function) if function.name == Function::MACRO => Some(function),
+            _ => None,
+        }
+    }
+
     /// Whether it is a check, or holds one.
     pub fn has_checks(&self) -> bool {
         matches!(self, Op::Check(_)) || self.functions().iter().any(|function| function.has_checks)

@@ -25,7 +25,7 @@ pub use check::{Check, Requirement};
 pub use cranelift_entity::EntityRef;
 pub use factors::{Factors, Subscripts, greatest_common_divisor};
 pub use graph::{Function, Graph, Id, Node, Op, Operands, PerNode, Readers};
-pub use hash::Fingerprint;
+pub use hash::{Digest, Fingerprint};
 pub use infer::{dilated, infer};
 pub use kernel::{Attributes, Kernel, Settings};
 pub use labels::Labels;

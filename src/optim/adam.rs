@@ -33,13 +33,13 @@ impl<const DECOUPLED: bool> Optimizer<AdamRule<DECOUPLED>> {
             [first, second].iter().all(|beta| (0.0..1.0).contains(beta)),
             "Adam: betas must be in [0, 1), got {first} and {second}"
         );
-        self.rule.betas = (first, second);
+        self.policy.rule.betas = (first, second);
         self
     }
 
     /// Added to the denominator.
     pub fn eps(mut self, eps: f64) -> Self {
-        self.rule.eps = eps;
+        self.policy.rule.eps = eps;
         self
     }
 }
@@ -49,6 +49,10 @@ impl<const DECOUPLED: bool> Rule for AdamRule<DECOUPLED> {
 
     fn __state_shape<'a>(&self, _: usize, parameter: Layout<'a>) -> Cow<'a, [usize]> {
         parameter.shape.into()
+    }
+
+    fn __form(&self) -> Option<[bool; 2]> {
+        Some([false; 2])
     }
 
     fn __coefficients(&self, Settings { learning_rate, weight_decay, step }: Settings) -> Vec<f64> {

@@ -9,9 +9,9 @@ use crate::tensor::Tensor;
 /// The names are those of the parameters, and then of the parts, such as `head.weight.exp_avg`. All are frozen.
 impl<R: Rule> Module for Optimizer<R> {
     fn visit(&self, path: &mut Path, visitor: &mut dyn FnMut(&Path, &Tensor)) {
-        for Entry { name, value: state, .. } in self.state.entries() {
+        for Entry { name, value: state, .. } in self.ledger().entries() {
             for (index, tensor) in state.tensors.iter().enumerate() {
-                enter(path, name, self.rule.__state_names().get(index), |path| visitor(path, tensor));
+                enter(path, name, self.rule().__state_names().get(index), |path| visitor(path, tensor));
             }
             state
                 .remainder
@@ -21,9 +21,10 @@ impl<R: Rule> Module for Optimizer<R> {
     }
 
     fn visit_mut(&mut self, path: &mut Path, visitor: &mut dyn FnMut(&Path, &mut Tensor)) {
-        for Entry { name, value: state, .. } in self.state.entries_mut() {
+        let names = self.rule().__state_names();
+        for Entry { name, value: state, .. } in self.ledger_mut().entries_mut() {
             for (index, tensor) in state.tensors.iter_mut().enumerate() {
-                enter(path, name, self.rule.__state_names().get(index), |path| visitor(path, tensor));
+                enter(path, name, names.get(index), |path| visitor(path, tensor));
             }
             state
                 .remainder
@@ -37,10 +38,10 @@ impl<R: Rule> Module for Optimizer<R> {
     fn describe(&self, structure: &mut Structure) {
         structure.setting(SameRates(self.schedule.clone()));
         structure.note(self.steps);
-        structure.setting(self.rule.clone());
-        structure.setting((self.weight_decay, self.has_master_weights, self.groups.clone()));
-        structure.note(self.state.entries().len());
-        for Entry { name, value: state, .. } in self.state.entries() {
+        structure.setting((self.policy.clone(), self.weight_decay));
+        let ledger = self.ledger();
+        structure.note(ledger.entries().len());
+        for Entry { name, value: state, .. } in ledger.entries() {
             structure.note((name, state.steps, state.tensors.len()));
             state.tensors.iter().for_each(|tensor| tensor.describe(structure));
             state.remainder.describe(structure);

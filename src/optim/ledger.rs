@@ -76,6 +76,11 @@ impl<T> Entry<T> {
         self.owner.as_ref().is_some_and(|owner| owner.strong_count() == 0)
     }
 
+    /// The owner has had this many more.
+    pub fn count_updates(&mut self, count: u32) {
+        self.updates = self.updates.saturating_add(count);
+    }
+
     pub fn is_owned_by(&self, tensor: &Tensor) -> bool {
         self.owner.as_ref().map(Weak::as_ptr) == tensor.lineage.identity()
     }
@@ -186,7 +191,12 @@ impl<T: Clone + Default> Ledger<T> {
         }
     }
 
-    fn entry_of(&self, identity: Option<*const Identity>) -> Option<usize> {
+    /// Those that the last round did not meet.
+    pub fn entries_of_other_models(&self) -> Vec<usize> {
+        (0..self.entries.len()).filter(|&index| self.entries[index].round < self.round).collect()
+    }
+
+    pub fn entry_of(&self, identity: Option<*const Identity>) -> Option<usize> {
         self.by_owner.get(&identity?.addr()).copied()
     }
 

@@ -34,6 +34,8 @@ mod schedule;
 mod sgd;
 mod state;
 mod stored;
+mod streak;
+mod update;
 
 pub use adam::{Adam, AdamRule, AdamW};
 pub use average::Average;

@@ -37,37 +37,35 @@ impl Muon {
 
     /// How slowly the average of the gradient moves.
     pub fn momentum(mut self, momentum: f64) -> Muon {
-        self.rule.momentum = momentum;
+        self.policy.rule.momentum = momentum;
         self
     }
 
     /// Whether to look ahead along the momentum.
     pub fn nesterov(mut self, nesterov: bool) -> Muon {
-        self.rule.nesterov = nesterov;
+        self.policy.rule.nesterov = nesterov;
         self
     }
 
     /// Scales each step to the usual size of AdamW's, so that one learning rate suits both. Otherwise the parameters that AdamW
     /// updates need a [`Group`](super::Group) with a lower one.
     pub fn match_rms_adamw(mut self, matches_adamw: bool) -> Muon {
-        self.rule.matches_adamw = matches_adamw;
+        self.policy.rule.matches_adamw = matches_adamw;
         self
     }
 
     /// Leaves to AdamW the matrices whose names match too, as is usual for embeddings and the last layer. The next step panics
     /// if no name does.
     pub fn adamw_for(mut self, matches: impl Fn(&str) -> bool + Send + Sync + 'static) -> Muon {
-        self.rule.excluded = Some(Names::new(matches));
+        self.policy.rule.excluded = Some(Names::new(matches));
         self.has_checked_names = false;
         self
     }
 }
 
-impl MuonRule {
-    fn takes(&self, Layout { name, shape, stacked_axes, .. }: Layout) -> bool {
-        let is_excluded = self.excluded.as_ref().is_some_and(|names| names.matches(name));
-        shape.len() >= stacked_axes + 2 && !shape.contains(&0) && !is_excluded
-    }
+/// Whether the parameter is not left to AdamW.
+fn takes(Layout { shape, stacked_axes, is_selected, .. }: Layout) -> bool {
+    shape.len() >= stacked_axes + 2 && !shape.contains(&0) && !is_selected
 }
 
 /// How many of a parameter's first axes count its matrices.
@@ -92,11 +90,15 @@ impl Rule for MuonRule {
     const STATE: &[&str] = &["momentum_buffer", "exp_avg_sq"];
 
     fn __state_shape<'a>(&self, part: usize, parameter: Layout<'a>) -> Cow<'a, [usize]> {
-        Cow::Borrowed(if part == 1 && self.takes(parameter) { &[0] } else { parameter.shape })
+        Cow::Borrowed(if part == 1 && takes(parameter) { &[0] } else { parameter.shape })
     }
 
     fn __selection(&self) -> Option<(&'static str, &Names)> {
         Some(("adamw_for", self.excluded.as_ref()?))
+    }
+
+    fn __form(&self) -> Option<[bool; 2]> {
+        Some([self.nesterov, self.matches_adamw])
     }
 
     fn __coefficients(&self, settings: Settings) -> Vec<f64> {
@@ -106,7 +108,7 @@ impl Rule for MuonRule {
 
     fn update(&self, step: &Step, state: &mut [Tensor]) -> Tensor {
         let &Step { parameter, gradient, coefficients, .. } = step;
-        if !self.takes(step.layout) {
+        if !takes(step.layout) {
             return ADAMW.update(step, state);
         }
         let blend = |average: &Tensor| {

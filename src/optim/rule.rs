@@ -60,6 +60,13 @@ pub trait Rule: Clone + PartialEq + Send + Sync + 'static {
         Vec::new()
     }
 
+    /// The settings that decide which ops `update` records, for a rule that reads nothing else but its [`Step`]. A user's rule may
+    /// read anything, so it runs at every step.
+    #[doc(hidden)]
+    fn __form(&self) -> Option<[bool; 2]> {
+        None
+    }
+
     /// A setting that is meant for some of the parameters, with its name.
     #[doc(hidden)]
     fn __selection(&self) -> Option<(&'static str, &Names)> {
@@ -94,12 +101,13 @@ pub struct Step<'a> {
 /// What is known of a parameter without its value.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout<'a> {
-    pub name: &'a str,
     pub shape: &'a [usize],
     /// How many of its first axes count the members of a stack.
     pub stacked_axes: usize,
     /// Whether it is a convolution's weight.
     pub is_kernel: bool,
+    /// Whether the rule's own choice of names has it.
+    pub is_selected: bool,
 }
 
 /// The numbers that one parameter's update depends on.

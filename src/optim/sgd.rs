@@ -25,19 +25,19 @@ impl Sgd {
 
     /// How much of the previous direction each step keeps.
     pub fn momentum(mut self, momentum: f64) -> Sgd {
-        self.rule.momentum = momentum;
+        self.policy.rule.momentum = momentum;
         self
     }
 
     /// How much of each gradient after the first is left out of the momentum.
     pub fn dampening(mut self, dampening: f64) -> Sgd {
-        self.rule.dampening = dampening;
+        self.policy.rule.dampening = dampening;
         self
     }
 
     /// Looks ahead along the momentum.
     pub fn nesterov(mut self, nesterov: bool) -> Sgd {
-        self.rule.nesterov = nesterov;
+        self.policy.rule.nesterov = nesterov;
         self
     }
 }
@@ -51,6 +51,10 @@ impl Rule for SgdRule {
 
     fn __state_shape<'a>(&self, _: usize, parameter: Layout<'a>) -> Cow<'a, [usize]> {
         parameter.shape.into()
+    }
+
+    fn __form(&self) -> Option<[bool; 2]> {
+        Some([self.nesterov, false])
     }
 
     fn __coefficients(&self, Settings { learning_rate, weight_decay, step }: Settings) -> Vec<f64> {

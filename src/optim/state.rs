@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::rule::{Layout, Rule, Step};
 use crate::tensor::{Tensor, composite, lit, require};
-use crate::types::{DType, Sharding};
+use crate::types::{DType, Sharding, Type};
 
 pub(crate) const REMAINDER: &str = "remainder";
 
@@ -19,6 +19,24 @@ pub(crate) struct ParameterState {
 }
 
 impl ParameterState {
+    /// The next of `tensors`, as [`into_tensors`](ParameterState::into_tensors) gives them.
+    pub(super) fn take_from(
+        tensors: &mut impl Iterator<Item = Tensor>,
+        parts: usize,
+        has_remainder: bool,
+    ) -> Self {
+        let own = tensors.take(parts).collect();
+        ParameterState {
+            steps: 0,
+            tensors: own,
+            remainder: if has_remainder { tensors.next() } else { None },
+        }
+    }
+
+    pub(super) fn into_tensors(self) -> impl Iterator<Item = Tensor> {
+        self.tensors.into_iter().chain(self.remainder)
+    }
+
     /// Whether this could be the state of `parameter`.
     pub(super) fn suits(&self, rule: &impl Rule, parameter: &Tensor) -> bool {
         let shape = parameter.shape();
@@ -26,10 +44,10 @@ impl ParameterState {
             && self.remainder.as_ref().is_none_or(|remainder| remainder.shape() == shape)
     }
 
-    /// Gives the state the parts that the rule needs, in the dtype of `wide`. If it is of another kind, as when Muon has handed
+    /// Gives the state the parts that the rule needs, in this dtype. If it is of another kind, as when Muon has handed
     /// a matrix to AdamW, it starts again.
     #[track_caller]
-    pub(super) fn prepare(&mut self, rule: &impl Rule, layout: Layout, wide: &Tensor) {
+    pub(super) fn prepare(&mut self, rule: &impl Rule, layout: Layout, dtype: DType) {
         let parts = rule.__state_names().len();
         self.tensors.truncate(parts);
         let fits = |(part, tensor): (usize, &Tensor)| tensor.shape() == &*rule.__state_shape(part, layout);
@@ -38,11 +56,11 @@ impl ParameterState {
             self.tensors.clear();
         }
         for part in self.tensors.len()..parts {
-            self.tensors.push(wide.new_zeros(&*rule.__state_shape(part, layout)));
+            self.tensors.push(Tensor::repeating(0, Type::new(dtype, &rule.__state_shape(part, layout))));
         }
         // The model may have been cast, or resumed in another dtype.
-        for tensor in self.tensors.iter_mut().filter(|tensor| tensor.dtype() != wide.dtype()) {
-            *tensor = tensor.cast(wide.dtype());
+        for tensor in self.tensors.iter_mut().filter(|tensor| tensor.dtype() != dtype) {
+            *tensor = tensor.cast(dtype);
         }
     }
 

@@ -14,7 +14,7 @@ use crate::tensor::lineage::Lineage;
 /// The state of another model has none.
 pub(crate) type Owners = BTreeMap<String, Vec<String>>;
 
-type NamedState<'a> = IndexMap<String, &'a ParameterState, FxBuildHasher>;
+type NamedState = IndexMap<String, ParameterState, FxBuildHasher>;
 
 /// An entry of the ledger, and its [`Owners`].
 struct Placed {
@@ -25,9 +25,10 @@ struct Placed {
 impl<R: Rule> Optimizer<R> {
     /// The state of each parameter that is left, under the name by which the next step would know it. If two parts of `model` are
     /// stepped in turn and have a name in common, all go by their names in `model`.
-    pub(crate) fn named_state(&self, model: &(impl Module + ?Sized)) -> (NamedState<'_>, Owners) {
-        let entries = self.state.entries();
-        let placed = self.placed_in(model);
+    pub(crate) fn named_state(&self, model: &(impl Module + ?Sized)) -> (NamedState, Owners) {
+        let ledger = self.ledger();
+        let entries = ledger.entries();
+        let placed = self.placed_in(&ledger, model);
         let step_names =
             Vec::from_iter(placed.iter().map(|it| name_in_a_step(&it.names[0], &entries[it.entry].name)));
         let are_distinct = FxHashSet::from_iter(&step_names).len() == placed.len();
@@ -36,7 +37,7 @@ impl<R: Rule> Optimizer<R> {
         for (Placed { entry, names }, step_name) in placed.iter().zip(step_names) {
             let name = if are_distinct { step_name } else { &names[0] };
             if entries[*entry].value.steps > 0 {
-                named.insert(name.into(), &entries[*entry].value);
+                named.insert(name.into(), entries[*entry].value.clone());
                 owners.insert(name.into(), names.clone());
             }
         }
@@ -53,18 +54,18 @@ impl<R: Rule> Optimizer<R> {
         saved_models
             .extend(others.iter().filter(|it| named.contains_key(it.name.as_str())).map(|it| it.model));
         for entry in others.iter().filter(|it| it.value.steps > 0 && !saved_models.contains(&it.model)) {
-            named.entry(entry.name.to_string()).or_insert(&entry.value);
+            named.entry(entry.name.to_string()).or_insert_with(|| entry.value.clone());
         }
         (named, owners)
     }
 
-    fn placed_in(&self, model: &(impl Module + ?Sized)) -> Vec<Placed> {
-        let suits = |state: &ParameterState, it: &_| state.suits(&self.rule, it);
+    fn placed_in(&self, ledger: &Ledger<ParameterState>, model: &(impl Module + ?Sized)) -> Vec<Placed> {
+        let suits = |state: &ParameterState, it: &_| state.suits(self.rule(), it);
         let names = Vec::from_iter(model.named_tensors().into_iter().map(|(name, _)| name));
         let mut placed = Vec::new();
         let mut position_of = FxHashMap::default();
         let mut spares = Vec::new();
-        for (name, found) in names.iter().zip(self.state.locate(model, Path::trains, suits)) {
+        for (name, found) in names.iter().zip(ledger.locate(model, Path::trains, suits)) {
             match found {
                 Some(Match { entry, relation: Relation::Snapshot }) => spares.push((entry, name)),
                 Some(Match { entry, .. }) => {
@@ -83,7 +84,7 @@ impl<R: Rule> Optimizer<R> {
             }
         }
         // A frozen tensor has state if it was trained before, or is given gradients by hand.
-        for (name, found) in names.iter().zip(self.state.locate(model, |path, it| !path.trains(it), suits)) {
+        for (name, found) in names.iter().zip(ledger.locate(model, |path, it| !path.trains(it), suits)) {
             if let Some(Match { entry, relation: Relation::Owner }) = found
                 && !position_of.contains_key(&entry)
             {
@@ -110,7 +111,7 @@ impl<R: Rule> Optimizer<R> {
         let entries = match owners {
             Some(owners) => entries_by_owner(&ledger, model, owners),
             None => {
-                let matches = ledger.locate(model, Path::trains, |state, it| state.suits(&self.rule, it));
+                let matches = ledger.locate(model, Path::trains, |state, it| state.suits(self.rule(), it));
                 matches.iter().map(|found| found.map(|found| found.entry)).collect()
             }
         };
@@ -143,7 +144,7 @@ impl<R: Rule> Optimizer<R> {
             }
         });
         self.steps = steps;
-        self.state = ledger;
+        *self.ledger_mut() = ledger;
     }
 }
 

@@ -73,12 +73,12 @@ impl<M: Module + Clone> Published<M> {
 
 #[track_caller]
 fn settled<M: Module + Clone>(model: &M) -> Result<Arc<M>> {
-    let (mut model, mut nodes) = (model.clone(), Vec::new());
+    let (mut model, mut arrays) = (model.clone(), Vec::new());
     model.visit_mut(&mut Default::default(), &mut |_, tensor| {
         *tensor = tensor.detach();
-        nodes.push(tensor.node().clone());
+        arrays.push(tensor.handle().clone());
     });
-    trace::wait(nodes.iter(), Trigger::here("publish"))?;
+    trace::wait(arrays.iter(), Trigger::here("publish"))?;
     Ok(Arc::new(model))
 }
 

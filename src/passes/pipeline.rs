@@ -34,6 +34,8 @@ pub struct Step {
     /// For each input. It is empty if none is sharded.
     pub shardings: Vec<Option<Arc<Sharding>>>,
     pub sites: PerNode<Site>,
+    /// For each recorded op that is or holds a check, the node after the last that it became. Passes do not keep these up.
+    pub check_ends: Vec<Id>,
 }
 
 impl Step {
@@ -43,6 +45,7 @@ impl Step {
             donatable: vec![is_donatable; graph.inputs().len()],
             shardings: Vec::new(),
             sites: graph.per_node(site),
+            check_ends: Vec::new(),
             graph,
         }
     }

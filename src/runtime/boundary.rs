@@ -2,7 +2,7 @@
 
 use super::buffer::{Buffer, Cropped, Slots};
 use super::unstack::view_of;
-use super::{Runtime, stacks, view};
+use super::{Inputs, Plan, Rows, Runtime, view};
 use crate::passes::segment::{Cut, Padding, Stack};
 use crate::types::{Literal, Result, Type};
 
@@ -11,33 +11,32 @@ impl Runtime {
     pub(super) fn arrange(
         &self,
         cut: &Cut,
-        inputs: Vec<Buffer>,
+        mut inputs: Inputs,
         device: usize,
         moved: &mut dyn FnMut(usize, Buffer),
     ) -> Result<Slots> {
         let Runtime(shared) = self;
         let count = inputs.len();
         self.give_up_sparse_stacks();
-        let mut slots = Vec::from_iter(inputs.into_iter().map(Some));
-        slots.resize(cut.slots, None);
+        let mut slots = vec![None; cut.slots];
         for Stack { slot, ty, rows: numbers } in &cut.stacked_inputs {
-            let rows = Vec::from_iter(numbers.iter().flatten().filter_map(|&row| slots[row].take()));
-            slots[*slot] = stacks::whole_of(&rows);
+            slots[*slot] = inputs.take_whole(numbers);
             if slots[*slot].is_some() {
                 continue;
             }
+            let rows = Vec::from_iter(numbers.iter().flatten().filter_map(|&number| inputs.take(number)));
             let padded = cut.padded_inputs.iter().find(|it| it.slot == *slot).map_or(ty, |it| &it.padded);
             let whole = self.cropped(self.stacked(&rows, ty, padded, device)?, padded, ty);
             slots[*slot] = Some(whole.clone());
-            let rows = shared.stacks.rows_of(whole, ty, vec![true; rows.len()], &shared.gauge);
-            for (&number, row) in numbers.iter().flatten().zip(rows) {
+            for (&number, row) in numbers.iter().flatten().zip(shared.stacks.rows_of(whole, ty)) {
                 moved(number, row);
             }
         }
         let mut paddings = cut.padded_inputs.iter().peekable();
         for (number, slot) in slots[..count + cut.stacked_inputs.len()].iter_mut().enumerate() {
             let padding = paddings.next_if(|it| it.slot == number);
-            let Some(input) = slot.take() else { continue };
+            let input = if number < count { inputs.take(number) } else { slot.take() };
+            let Some(input) = input else { continue };
             *slot = Some(match (padding, Cropped::of(&input)) {
                 (Some(padding), Some(cropped)) if cropped.padded == padding.padded => cropped.whole.clone(),
                 (Some(Padding { exact, padded, .. }), _) => {
@@ -113,17 +112,16 @@ impl Runtime {
         }
     }
 
-    /// Fills the slots of the outputs that are parts of others, at the end of a run.
-    pub(super) fn hand_out(&self, cut: &Cut, slots: &mut Slots) {
-        let Runtime(shared) = self;
+    /// At the end of a run, fills the slots of the outputs that are padded, and gives those that are rows.
+    pub(super) fn hand_out(&self, plan: &Plan, slots: &mut Slots) -> Rows {
         let whole = |slots: &Slots, slot| slots.get(slot).expect("the plan has ended").clone();
-        for (source, Padding { slot, exact, padded }) in &cut.padded_outputs {
+        for (source, Padding { slot, exact, padded }) in &plan.cut.padded_outputs {
             slots.0[*slot] = Some(self.cropped(whole(slots, *source), padded, exact));
         }
-        for Stack { slot, ty, rows } in &cut.stacked_outputs {
-            let is_used = rows.iter().map(Option::is_some).collect();
-            let handles = shared.stacks.rows_of(whole(slots, *slot), ty, is_used, &shared.gauge);
-            rows.iter().flatten().zip(handles).for_each(|(&row, handle)| slots.0[row] = Some(handle));
-        }
+        let stacks = plan.cut.stacked_outputs.iter().zip(&plan.output_rows.holders);
+        let stack = |(Stack { slot, ty, .. }, holders): (&Stack, &Vec<u32>)| {
+            self.0.stacks.stack(whole(slots, *slot), ty, holders.clone())
+        };
+        Rows(stacks.map(stack).collect())
     }
 }

@@ -53,7 +53,7 @@ impl Shared {
         occasion: Occasion,
     ) -> Result<(Arc<Plan>, Recompile)> {
         let mesh = self.mesh_of(&step)?;
-        let mut dependences = Dependences::of(&step.graph);
+        let mut dependences = Dependences::of(&step);
         let target = if mesh.is_some() { self.target.on_a_mesh() } else { self.target };
         let (mut cut, loops, padding) = self.run_passes(&target, self.config.rewrite, |passes| {
             let may_pad = self.config.padding && occasion != Occasion::Revised(Revision::Settled);

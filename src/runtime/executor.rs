@@ -7,11 +7,11 @@ use smallvec::{SmallVec, smallvec};
 use super::buffer::{Sharded, Slots};
 use super::in_flight::Queued;
 use super::loops::Loop;
-use super::plan::{Compiled, Output, Packs, Plan, Runnable};
-use super::verdict::{Evidence, Suspect};
-use super::{Buffer, Runtime};
+use super::plan::{Compiled, Packs, Plan, Runnable};
+use super::verdict::{Evidence, Verdict};
+use super::{Buffer, Inputs, Output, Rows, Runtime};
 use crate::backend::{Argument, Launched};
-use crate::ir::{Collective, Op};
+use crate::ir::{Collective, Id, Op};
 use crate::passes::segment::{Invocation, Slot};
 use crate::types::{Literal, Result, Sharding, Type};
 
@@ -21,6 +21,29 @@ pub struct Contribution {
     pub operand: Buffer,
     pub operand_type: Type,
     pub result_type: Type,
+}
+
+/// What a run gave. Each output must be taken once.
+pub struct Outputs {
+    pub rows: Rows,
+    /// `None` if no output can depend on bad data.
+    pub verdict: Option<Arc<Verdict>>,
+    plan: Arc<Plan>,
+    slots: Slots,
+}
+
+impl Outputs {
+    #[inline]
+    pub fn take(&self, number: usize) -> Output {
+        let whole = || self.slots.get(self.plan.cut.outputs[number]).expect("the plan has ended").clone();
+        self.plan.output_rows.of_output[number].map_or_else(|| Output::Whole(whole()), Output::Row)
+    }
+
+    /// What the verdict calls the output.
+    #[inline]
+    pub fn value(&self, number: usize) -> Id {
+        self.plan.dependences.outputs[number]
+    }
 }
 
 pub struct Execution {
@@ -45,7 +68,7 @@ impl Execution {
         runtime: Runtime,
         plan: Arc<Plan>,
         device: usize,
-        inputs: Vec<Buffer>,
+        inputs: Inputs,
         mut scalars: Vec<u64>,
         evidence: Evidence,
         moved: &mut dyn FnMut(usize, Buffer),
@@ -109,20 +132,22 @@ impl Execution {
     /// The outputs of a plan with no collective, all queued by this thread.
     pub fn run_alone(mut self) -> Result<Vec<Buffer>> {
         assert!(self.run()?.is_none(), "a collective needs its other members");
-        Ok(self.plan.cut.outputs.iter().filter_map(|&slot| self.slots.get(slot)).cloned().collect())
+        let (outputs, _) = self.finish();
+        let buffer = |number| match outputs.take(number) {
+            Output::Whole(buffer) => buffer,
+            Output::Row(row) => outputs.rows.take(row),
+        };
+        Ok((0..outputs.plan.dependences.outputs.len()).map(buffer).collect())
     }
 
-    /// Once all is queued: gives each of the step's outputs to `take`, and returns what has been launched.
-    pub fn finish(mut self, mut take: impl FnMut(&Buffer, Option<Suspect>)) -> Queued {
+    /// Once all is queued: gives the step's outputs, and what has been launched.
+    pub fn finish(mut self) -> (Outputs, Queued) {
+        let rows = self.runtime.hand_out(&self.plan, &mut self.slots);
         self.gather_reports();
         let Execution { plan, device, slots, mut queued, evidence, .. } = self;
         let verdict = evidence.into_verdict(queued.last().map(|(_, launch)| launch.clone()));
-        for (&slot, &value) in plan.cut.outputs.iter().zip(&plan.dependences.outputs) {
-            let suspect = verdict.clone().map(|verdict| Suspect { verdict, value });
-            take(slots.get(slot).expect("the plan has ended"), suspect);
-        }
-        queued.extend(verdict.map(|verdict| (device, verdict as _)));
-        queued
+        queued.extend(verdict.clone().map(|verdict| (device, verdict as _)));
+        (Outputs { rows, verdict, plan, slots }, queued)
     }
 
     /// The slot of each report.
@@ -143,7 +168,6 @@ impl Execution {
         let outcome = timed!(shared, launch_time, "launch", self.queue(&plan, &mut donations));
         shared.metrics.lock().donations += donations as u64;
         if self.next == plan.runs.len() {
-            self.runtime.hand_out(&plan.cut, &mut self.slots);
             shared.report_counts(&plan, self.device);
             plan.packs.lock().insert(self.device, self.packs.take_used());
             let mut metrics = shared.metrics.lock();
@@ -218,7 +242,7 @@ impl Execution {
         if mesh.is_some() {
             slots.fill(&invocation.outputs, self.runtime.sharded_outputs(outputs, &program.outputs));
         } else {
-            let buffer = |(storage, output): (_, &Output)| {
+            let buffer = |(storage, output): (_, &super::plan::Output)| {
                 Buffer::new(storage, device, output.ty.bytes(), &shared.gauge)
             };
             slots.fill(&invocation.outputs, outputs.into_iter().zip(&program.outputs).map(buffer));

@@ -25,6 +25,7 @@ mod plan;
 mod programs;
 mod recompute;
 mod replicas;
+mod rows;
 mod shards;
 mod stacks;
 mod unstack;
@@ -43,13 +44,14 @@ pub use config::{BackendKind, Config, Platform};
 pub use diagnostics::counts::{LineCost, StepCounts};
 pub use diagnostics::explain::{Recompile, Trigger};
 pub use diagnostics::metrics::Metrics;
-pub use executor::{Contribution, Execution};
+pub use executor::{Contribution, Execution, Outputs};
 pub use in_flight::{InFlight, Queued};
 use parking_lot::Mutex;
 pub use plan::Plan;
 pub use recompute::Recomputation;
-use stacks::Stacks;
-pub use verdict::{Evidence, Suspect};
+pub use rows::{Inputs, Output, RowOf, Rows};
+use stacks::{Row, Stacks};
+pub use verdict::{Evidence, Suspect, Verdict};
 
 use crate::backend::cpu::tuning;
 use crate::backend::dry_run::compiler::Compiler;
@@ -146,12 +148,13 @@ impl Runtime {
             precision: config.matmul_precision,
             ..backend.target()
         };
+        let gauge = Arc::new(Gauge { is_dry_run: config.dry_run.is_some(), ..Gauge::default() });
         Runtime(Arc::new(Shared {
             target: if config.kernels { target } else { target.without_kernels() },
             backend,
             caches: Caches::new(&config),
-            gauge: Arc::new(Gauge { is_dry_run: config.dry_run.is_some(), ..Gauge::default() }),
-            stacks: Stacks::default(),
+            stacks: Stacks::new(gauge.clone()),
+            gauge,
             metrics: Mutex::default(),
             recompiles: Mutex::default(),
             step_counts: Mutex::default(),
@@ -241,14 +244,19 @@ impl Runtime {
         Ok(())
     }
 
-    /// Whether a step of this runtime can take the buffer as it is.
+    /// Whether the buffer is on this runtime's devices.
     pub(crate) fn owns(&self, buffer: &Buffer) -> bool {
         if let Some(sharded) = Sharded::of(buffer) {
             return sharded.shards.iter().all(|shard| self.owns(shard));
         }
         let buffer = Cropped::of(buffer).map_or(buffer, |cropped| &cropped.whole);
         let is_own = || self.0.backend.owns(buffer.storage()) && buffer.device() < self.device_count();
-        self.0.stacks.hold(buffer).unwrap_or_else(is_own)
+        Row::of(buffer).map_or_else(is_own, |row| self.0.stacks.own(&row.stack))
+    }
+
+    /// Whether a step on this one device needs no copy of the buffer.
+    pub(crate) fn takes_as_it_is(&self, buffer: &Buffer, device: usize) -> bool {
+        buffer.device() == device && buffer.sharding().is_none() && self.owns(buffer)
     }
 
     /// A buffer of this runtime's, on any of its devices.

@@ -9,6 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::buffer::Buffer;
 use super::diagnostics::counts::StepCounts;
 use super::diagnostics::explain::Outline;
+use super::rows::OutputRows;
 use super::verdict::{Dependences, Evidence};
 use crate::backend::Executable;
 use crate::ir::{Fingerprint, Graph};
@@ -99,6 +100,7 @@ pub struct Plan {
     pub(super) runs: Vec<Run>,
     /// For each slot, whether it is an input that is stacked or padded. It ends with the last that is.
     pub(super) is_rearranged: Vec<bool>,
+    pub(super) output_rows: OutputRows,
     pub(super) ops: usize,
     pub(super) parameters: usize,
     /// For each device.
@@ -136,6 +138,7 @@ impl Plan {
             (step.len() - step.inputs().len(), step.parameter_count(), Mutex::default());
         Plan {
             is_rearranged: rearranged_slots(&cut),
+            output_rows: OutputRows::of(&cut),
             cut,
             runnables,
             runs,

@@ -15,35 +15,64 @@ use crate::types::{Literal, Result, Type};
 const SPARSE: usize = 4;
 
 /// Those of one runtime.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct Stacks {
     /// Most are on their way out, so nothing is copied until the next step starts.
     sparse: Arc<Mutex<Vec<Weak<Stack>>>>,
+    gauge: Arc<Gauge>,
 }
 
 pub(super) struct Stack {
     pub ty: Type,
+    pub device: usize,
     pub state: Mutex<State>,
     owner: Stacks,
 }
 
 pub(super) struct State {
-    /// `None` once each row in use has a copy.
+    /// `None` once each row in use has a copy, or none is in use.
     pub whole: Option<Buffer>,
     /// For a device whose memory the host cannot read, so that reading every row is one download.
     pub downloaded: Option<Vec<u8>>,
     /// Of the rows that have been needed on their own.
     pub copies: FxHashMap<usize, Buffer>,
-    pub is_used: Vec<bool>,
+    /// For each row, how many tensors hold it.
+    pub holders: Vec<u32>,
+    /// How many rows are held.
     used: usize,
 }
 
+/// The storage of one row, which it holds.
 pub(super) struct Row {
     pub stack: Arc<Stack>,
     pub index: usize,
 }
 
 impl Stack {
+    /// A buffer that holds a row which is in use.
+    pub fn hold(self: &Arc<Stack>, index: usize) -> Buffer {
+        self.state.lock().holders[index] += 1;
+        Buffer::new(Box::new(Row { stack: self.clone(), index }), self.device, 0, &self.owner.gauge)
+    }
+
+    #[inline]
+    pub fn release(self: &Arc<Stack>, state: &mut State, index: usize) {
+        state.holders[index] -= 1;
+        if state.holders[index] > 0 {
+            return;
+        }
+        state.used -= 1;
+        if !state.copies.is_empty() {
+            state.copies.remove(&index);
+        }
+        if state.used == 0 {
+            state.whole = None;
+            state.downloaded = None;
+        } else if state.used == state.holders.len() / SPARSE {
+            self.owner.sparse.lock().push(Arc::downgrade(self));
+        }
+    }
+
     pub fn download(&self, state: &mut State, index: usize) -> Result<Literal> {
         let ty = self.ty.row();
         let Some(whole) = &state.whole else { return state.copies[&index].storage().download(&ty) };
@@ -87,29 +116,29 @@ impl Storage for Row {
 
 impl Drop for Row {
     fn drop(&mut self) {
-        let mut state = self.stack.state.lock();
-        state.is_used[self.index] = false;
-        state.used -= 1;
-        if !state.copies.is_empty() {
-            state.copies.remove(&self.index);
-        }
-        if state.used == state.is_used.len() / SPARSE {
-            self.stack.owner.sparse.lock().push(Arc::downgrade(&self.stack));
-        }
+        self.stack.release(&mut self.stack.state.lock(), self.index);
     }
 }
 
 impl Stacks {
-    /// A handle for each row that `is_used` marks. Most must be.
-    pub fn rows_of(&self, whole: Buffer, ty: &Type, is_used: Vec<bool>, gauge: &Arc<Gauge>) -> Vec<Buffer> {
-        let (device, indices) =
-            (whole.device(), Vec::from_iter((0..is_used.len()).filter(|&it| is_used[it])));
-        let (downloaded, copies) = Default::default();
+    pub fn new(gauge: Arc<Gauge>) -> Stacks {
+        Stacks { sparse: Arc::default(), gauge }
+    }
+
+    /// Each row starts with its number of `holders`. Most must have one.
+    pub fn stack(&self, whole: Buffer, ty: &Type, holders: Vec<u32>) -> Arc<Stack> {
+        let device = whole.device();
+        let used = holders.iter().filter(|&&count| count > 0).count();
         let state =
-            Mutex::new(State { whole: Some(whole), downloaded, copies, is_used, used: indices.len() });
-        let stack = Arc::new(Stack { ty: ty.clone(), state, owner: self.clone() });
-        let row = |index| Buffer::new(Box::new(Row { stack: stack.clone(), index }), device, 0, gauge);
-        indices.into_iter().map(row).collect()
+            State { whole: Some(whole), downloaded: None, copies: FxHashMap::default(), holders, used };
+        Arc::new(Stack { ty: ty.clone(), device, state: Mutex::new(state), owner: self.clone() })
+    }
+
+    /// A buffer for each row.
+    pub fn rows_of(&self, whole: Buffer, ty: &Type) -> Vec<Buffer> {
+        let stack = self.stack(whole, ty, vec![1; ty.shape[0]]);
+        let row = |index| Box::new(Row { stack: stack.clone(), index });
+        (0..ty.shape[0]).map(|index| Buffer::new(row(index), stack.device, 0, &self.gauge)).collect()
     }
 
     /// Those of which few rows are still in use, each only once.
@@ -118,18 +147,7 @@ impl Stacks {
         sparse.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// `None` if the buffer is not a row.
-    pub fn hold(&self, buffer: &Buffer) -> Option<bool> {
-        Row::of(buffer).map(|row| Arc::ptr_eq(&row.stack.owner.sparse, &self.sparse))
+    pub fn own(&self, stack: &Stack) -> bool {
+        Arc::ptr_eq(&stack.owner.sparse, &self.sparse)
     }
-}
-
-/// The buffer whose rows these are, in this order, if there is one.
-pub(super) fn whole_of(rows: &[Buffer]) -> Option<Buffer> {
-    let stack = &Row::of(&rows[0])?.stack;
-    let is_in_place = |(index, row): (usize, &Buffer)| {
-        Row::of(row).is_some_and(|row| row.index == index && Arc::ptr_eq(&row.stack, stack))
-    };
-    (stack.ty.shape[0] == rows.len() && rows.iter().enumerate().all(is_in_place))
-        .then(|| stack.state.lock().whole.clone())?
 }

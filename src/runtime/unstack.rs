@@ -20,7 +20,7 @@ impl Runtime {
     pub(super) fn give_up_sparse_stacks(&self) {
         for stack in self.0.stacks.take_sparse() {
             let state = &mut *stack.state.lock();
-            let used = Vec::from_iter((0..state.is_used.len()).filter(|&index| state.is_used[index]));
+            let used = Vec::from_iter((0..state.holders.len()).filter(|&index| state.holders[index] > 0));
             // A stack that cannot be read stays, and gives its error to whoever reads a row.
             let copies: Result<Vec<_>> =
                 used.into_iter().map(|index| self.copy_row(&stack, state, index)).collect();

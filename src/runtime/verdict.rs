@@ -11,7 +11,8 @@ use rustc_hash::FxHashMap;
 
 use super::Buffer;
 use crate::backend::Completion;
-use crate::ir::{EntityRef, Graph, Id};
+use crate::ir::{EntityRef, Id};
+use crate::passes::pipeline::Step;
 use crate::transform::{Legend, bad_element};
 use crate::types::{DType, Error, Result, Site, Type};
 
@@ -26,15 +27,18 @@ pub struct Dependences {
     pub collectives: Vec<Id>,
     /// The nodes that are or hold a `while`.
     loops: Vec<Id>,
+    /// As in [`Step`].
+    check_ends: Vec<Id>,
     pub legends: Vec<Legend>,
 }
 
 impl Dependences {
     /// Without the legends, which the passes give.
-    pub fn of(step: &Graph) -> Dependences {
+    pub fn of(Step { graph: step, check_ends, .. }: &Step) -> Dependences {
         let mut new = Dependences {
             inputs: step.inputs().to_vec(),
             outputs: step.outputs.clone(),
+            check_ends: check_ends.clone(),
             ..Default::default()
         };
         for (id, node) in step.iter() {
@@ -70,8 +74,8 @@ fn outcome(error: Option<&Arc<Error>>) -> Result<()> {
 #[derive(Clone)]
 pub struct Evidence {
     pub(super) dependences: Arc<Dependences>,
-    /// The user's line for each node that is or holds a check, in order. Runs of one plan may differ in these.
-    pub sites: Vec<(Id, Site)>,
+    /// The user's line for each recorded op that is or holds a check, in order. Runs of one plan may differ in these.
+    pub sites: Vec<Site>,
     /// Those that have been launched, each with its number.
     pub(super) reports: Vec<(usize, Buffer)>,
     /// By their addresses.
@@ -92,13 +96,14 @@ impl Evidence {
     }
 
     /// Notes that the input with this number may depend on bad data.
-    pub fn inherit(&mut self, input: usize, Suspect { verdict, value }: &Suspect) {
-        if verdict.faults.get().is_some_and(Faults::is_empty) {
+    #[inline]
+    pub fn inherit(&mut self, input: usize, verdict: &Arc<Verdict>, value: Id) {
+        if verdict.is_known_to_be_clean() {
             return;
         }
         let new = || Earlier { verdict: verdict.clone(), inputs: Vec::new() };
         let earlier = self.earlier.entry(Arc::as_ptr(verdict).addr()).or_insert_with(new);
-        earlier.inputs.push([self.dependences.inputs[input], *value]);
+        earlier.inputs.push([self.dependences.inputs[input], value]);
     }
 
     /// Waits for the evidence so far, and fails if it shows that `value` depends on bad data.
@@ -164,7 +169,7 @@ impl Evidence {
         for (status, checks) in bytes.as_chunks().0.iter().zip(legend) {
             let Some(element) = bad_element(f64::from_le_bytes(*status)) else { continue };
             for (node, check) in checks {
-                let (_, outer_site) = self.sites[self.sites.partition_point(|(other, _)| other < node)];
+                let outer_site = self.sites[self.dependences.check_ends.partition_point(|end| end <= node)];
                 let site = check.site.unwrap_or(outer_site);
                 let message = format!("{} at {site}: {}", check.op, check.requirement.complaint(element));
                 faults.entry(*node).or_insert_with(|| Arc::new(Error::Data(message)));
@@ -181,6 +186,11 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    #[inline]
+    pub fn is_known_to_be_clean(&self) -> bool {
+        self.faults.get().is_some_and(Faults::is_empty)
+    }
+
     fn open_verdicts(&self) -> Vec<Arc<Verdict>> {
         self.evidence.lock().as_ref().map_or(Vec::new(), Evidence::open_verdicts)
     }
@@ -218,8 +228,8 @@ impl Completion for Verdict {
 /// A value that may depend on bad data.
 #[derive(Clone)]
 pub struct Suspect {
-    pub(super) verdict: Arc<Verdict>,
-    pub(super) value: Id,
+    pub verdict: Arc<Verdict>,
+    pub value: Id,
 }
 
 impl Suspect {

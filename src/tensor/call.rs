@@ -11,10 +11,11 @@ use super::handle::Backward;
 use smallvec::SmallVec;
 
 use super::record::taped;
-use super::tape::{self, Rule};
+use super::tape;
+use super::taped::Rule;
 use super::{Tensor, Traced, is_autocasting, require, without_autocast};
 use crate::ir::{Attributes, Function, Graph, Op};
-use crate::trace::{self, Kind, Node, Signature, context};
+use crate::trace::{self, Handle, Kind, Signature, context};
 
 /// A custom gradient may use itself, so is traced only this deep.
 const MAX_RULE_DEPTH: usize = 4;
@@ -68,7 +69,7 @@ impl Tensor {
         let signature =
             Signature::new(TypeId::of::<F>(), setting, operands.iter().map(|operand| operand.kind()));
         let trace = |x: &[Tensor]| vec![body(setting, std::array::from_fn(|i| &x[i]))];
-        Tensor::apply_kind(&kind_of_composite(name, signature, &operands, &trace), &operands)
+        Tensor::apply_kind(kind_of_composite(name, signature, &operands, &trace), &operands)
     }
 
     /// As [`composite`](Tensor::composite), with any number of operands and of results. The gradient of a call with
@@ -109,7 +110,7 @@ impl Tensor {
         if kind.op.is_tuple() {
             Tensor::apply_tuple_kind(kind, operands)
         } else {
-            vec![Tensor::apply_kind(&kind, operands)]
+            vec![Tensor::apply_kind(kind, operands)]
         }
     }
 
@@ -162,8 +163,8 @@ impl Tensor {
         backward: impl Fn(&Tensor, &Tensor) -> Vec<Option<Tensor>> + Send + Sync + 'static,
     ) -> Tensor {
         let [result] = taped!(inputs, Rule::Custom(Arc::new(backward)), {
-            [Tensor::from_node(
-                if self.is_traced() { self.call_with_rule(inputs, &backward) } else { self.node.clone() },
+            [Tensor::from_handle(
+                if self.is_traced() { self.call_with_rule(inputs, &backward) } else { self.handle.clone() },
                 &[self],
             )]
         });
@@ -172,7 +173,7 @@ impl Tensor {
 
     /// Its operands are the inputs, this value, and whatever `backward` captures.
     #[track_caller]
-    fn call_with_rule(&self, inputs: &[&Tensor], backward: &Backward) -> Arc<Node> {
+    fn call_with_rule(&self, inputs: &[&Tensor], backward: &Backward) -> Handle {
         let depth = context::with(|context| context.recorder.rule_depth);
         let traced = (depth < MAX_RULE_DEPTH).then(|| {
             let _deeper = context::scoped(|context| &mut context.recorder.rule_depth, depth + 1);
@@ -196,6 +197,6 @@ impl Tensor {
         identity.outputs = vec![ids[inputs.len()]];
         let name = if gradient.is_some() { "with_grad" } else { Function::UNKNOWN_GRADIENT };
         let call = Op::Call(trace::checked(Function::new(name, identity, gradient)));
-        trace::record(&call, operands.iter().map(|it| &it.node))
+        trace::record(&call, operands.iter().map(|it| &it.handle))
     }
 }

@@ -163,7 +163,7 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn from_literal(literal: Literal) -> Tensor {
-        Tensor::from_node(trace::host(literal), &[])
+        Tensor::plain(trace::host(literal))
     }
 
     #[track_caller]
@@ -172,6 +172,6 @@ impl Tensor {
             0 => Literal::zeros(ty.clone()),
             _ => Literal::from_bits(ty.clone(), std::iter::repeat(bits)),
         };
-        Tensor::from_node(trace::deferred(ty, Arc::new(fill)), &[])
+        Tensor::plain(trace::deferred(ty, Arc::new(fill)))
     }
 }

@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use parking_lot::Mutex;
 
 use super::lineage::Lineage;
-use crate::trace::{Kind, Node};
+use crate::ir::Digest;
+use crate::trace::{Handle, Kind};
 use crate::types::{DType, Type};
 
 /// An immutable array whose value is computed when it is needed. Cloning one is cheap and shares the value.
@@ -18,7 +19,7 @@ use crate::types::{DType, Type};
 #[derive(Clone)]
 #[must_use = "an op gives a new tensor, and leaves its operands as they are"]
 pub struct Tensor {
-    pub(super) node: Arc<Node>,
+    pub(super) handle: Handle,
     /// The first is held inline, since there is rarely a second.
     pub(super) marks: Option<Mark>,
     pub(crate) lineage: Lineage,
@@ -26,24 +27,19 @@ pub struct Tensor {
 
 #[derive(Clone)]
 pub struct Mark {
-    pub tape: TapeId,
-    /// The tensor's number on that tape.
-    pub number: usize,
-    pub next: Option<Arc<Mark>>,
-}
-
-/// One use of a log.
-#[derive(Clone, Copy)]
-pub struct TapeId {
     pub log: &'static Log,
-    pub turn: u64,
+    /// Which use of that log the tape is.
+    pub turn: u32,
+    /// The tensor's number on the tape.
+    pub number: u32,
+    pub next: Option<Arc<Mark>>,
 }
 
 /// Where a tape keeps its entries. Logs are reused and never freed, so a mark needs no reference count.
 #[derive(Default)]
 pub struct Log {
     /// Counts the tapes that have been closed on this log.
-    pub closed: AtomicU64,
+    pub closed: AtomicU32,
     /// The id of the body that was being recorded when its tape opened.
     pub frame: AtomicU64,
     pub contents: Mutex<Contents>,
@@ -52,24 +48,39 @@ pub struct Log {
 /// No user's code runs while it is locked.
 impl RefUnwindSafe for Log {}
 
+/// The ops on a tape, and the arrays that they read and give. Those are known by their numbers.
 #[derive(Default)]
 pub struct Contents {
-    /// One more than the highest number.
-    pub marked: usize,
-    /// Each entry's operands, and then its results.
-    pub(super) tensors: Vec<Tensor>,
-    /// Each entry's place among those.
-    pub(super) entries: Vec<(Range<usize>, Rule)>,
+    pub(super) arrays: Vec<Handle>,
+    /// Whether each depends on what the tape differentiates by.
+    pub(super) is_watched: Vec<bool>,
+    /// Those of each array up to the last that another tape watches.
+    pub(super) marks: Vec<Option<Mark>>,
+    pub(super) entries: Vec<Entry>,
+    /// Those of each entry in turn.
+    pub(super) operands: Vec<u32>,
+    /// Covers all that decides what a walk over the tape records.
+    pub(super) digest: Digest,
+    /// Tells tapes apart that were recorded by different lines.
+    pub(super) sites: usize,
+    /// The entries that only real tensors can be given to: a user's rules, and collectives.
+    pub(super) effects: Vec<usize>,
+}
+
+pub(super) struct Entry {
+    pub rule: Rule,
+    pub operands: Range<u32>,
+    pub results: Range<u32>,
 }
 
 #[derive(Clone)]
 pub enum Rule {
-    /// That of the op which made the one result.
-    OfResult,
+    /// That of the op which made the results.
+    OfMaker,
+    /// That of this op, which would give the same results.
+    Of(Arc<Kind>),
     /// The user's.
     Custom(Arc<Backward>),
-    /// That of this op, whose arrays are the results.
-    OfTuple(Arc<Kind>),
 }
 
 /// From the result's gradient and the result to each operand's gradient.
@@ -119,28 +130,50 @@ impl Tensor {
         *self = Tensor { lineage: std::mem::take(&mut self.lineage), ..value };
     }
 
+    /// As [`assign`](Tensor::assign), for an update that is known to keep the type.
+    #[inline]
+    pub(crate) fn move_on_to(&mut self, updated: Tensor) {
+        self.handle = updated.handle;
+        self.marks = updated.marks;
+        self.lineage.updates = self.lineage.updates.saturating_add(1);
+    }
+
     /// The same value, as one that no parameter went into. It keeps none alive, and leaves one that it is added to itself.
     pub(crate) fn without_lineage(self) -> Tensor {
         Tensor { lineage: Lineage::default(), ..self }
     }
 
+    #[inline]
+    pub(crate) fn clone_without_lineage(&self) -> Tensor {
+        Tensor { handle: self.handle.clone(), marks: self.marks.clone(), lineage: Lineage::default() }
+    }
+
+    #[inline]
     pub(crate) fn ty(&self) -> &Type {
-        &self.node.kind.ty
+        &self.kind().ty
     }
 
     /// The op that made this tensor.
-    pub(crate) fn kind(&self) -> &Kind {
-        &self.node.kind
-    }
-
-    pub(crate) fn node(&self) -> &Arc<Node> {
-        &self.node
-    }
-
-    /// The node was computed from `operands`. No tape watches the result.
     #[inline]
-    pub(crate) fn from_node(node: Arc<Node>, operands: &[&Tensor]) -> Tensor {
-        let lineage = Lineage::of_result(&node.kind, operands.iter().map(|it| (it.kind(), &it.lineage)));
-        Tensor { node, marks: None, lineage }
+    pub(crate) fn kind(&self) -> &Kind {
+        self.handle.kind()
+    }
+
+    #[inline]
+    pub(crate) fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
+    /// The array was computed from `operands`. No tape watches the result.
+    #[inline]
+    pub(crate) fn from_handle(handle: Handle, operands: &[&Tensor]) -> Tensor {
+        let lineage = Lineage::of_result(handle.kind(), operands.iter().map(|it| (it.kind(), &it.lineage)));
+        Tensor { handle, marks: None, lineage }
+    }
+
+    /// One that no parameter went into, and that no tape watches.
+    #[inline]
+    pub(crate) fn plain(handle: Handle) -> Tensor {
+        Tensor { handle, marks: None, lineage: Lineage::default() }
     }
 }

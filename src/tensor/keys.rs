@@ -42,13 +42,11 @@ pub fn position() -> Position {
     let traced =
         context::with(|it| it.draws.as_ref().map(|it| (it.stream.clone(), it.counter.clone(), it.count)));
     match traced {
-        Some((stream, counter, count)) => {
-            [Tensor::from_node(stream, &[]), Tensor::from_node(counter, &[]) + word(count)]
-        }
+        Some((stream, counter, count)) => [Tensor::plain(stream), Tensor::plain(counter) + word(count)],
         None => {
             let generator = context::generator(|it| it.clone());
             let stream = match &generator.exported_key {
-                Some(key) => Tensor::from_node(key.clone(), &[]),
+                Some(key) => Tensor::plain(key.clone()),
                 None => word(generator.sample_stream(context::rank())),
             };
             [stream, word(generator.samples)]
@@ -65,7 +63,7 @@ pub fn advance(draws: u64) {
 
 /// Runs `body` with its draws starting at a position, and also gives their number.
 pub fn drawing_from<R>(position: &[Tensor], body: impl FnOnce() -> R) -> (R, u64) {
-    let draws = Draws { stream: position[0].node.clone(), counter: position[1].node.clone(), count: 0 };
+    let draws = Draws { stream: position[0].handle.clone(), counter: position[1].handle.clone(), count: 0 };
     let _drawing = context::scoped(|context| &mut context.draws, Some(draws));
     (body(), context::with(|context| context.draws.as_ref().map_or(0, |draws| draws.count)))
 }
@@ -73,7 +71,7 @@ pub fn drawing_from<R>(position: &[Tensor], body: impl FnOnce() -> R) -> (R, u64
 /// Runs `body` with `key` as its stream, and also gives whether it may have drawn from that.
 pub fn drawing_from_parameter<R>(key: &Tensor, body: impl FnOnce() -> R) -> (R, bool) {
     let outer = context::generator(|it| it.clone());
-    let inner = Generator { samples: 0, exported_key: Some(key.node.clone()), ..outer };
+    let inner = Generator { samples: 0, exported_key: Some(key.handle.clone()), ..outer };
     let _drawing = context::scoped(|context| &mut context.generator, Some(inner));
     let result = body();
     (result, context::generator(|it| it.samples > 0 || it.exported_key.is_none()))

@@ -53,7 +53,7 @@ impl RandomStream {
     pub fn split() -> RandomStream {
         refuse_while_traced("RandomStream::split");
         let is_exported = context::generator(|generator| generator.exported_key.is_some());
-        let exported_key = is_exported.then(|| keys::block(&keys::position()).node);
+        let exported_key = is_exported.then(|| keys::block(&keys::position()).handle);
         RandomStream(Generator { exported_key, ..Generator::new(keys::next_sample_key()) })
     }
 
@@ -83,13 +83,13 @@ pub fn initial_values(shape: impl Ints, value: impl Fn(u64) -> f32 + Send + Sync
         Literal::from_bits(ty.clone(), bits)
     };
     let ty = Type::new(DType::F32, &sizes("init", &shape.list()));
-    let node = trace::deferred(ty, Arc::new(generate));
+    let weights = trace::deferred(ty, Arc::new(generate));
     context::with(|context| {
         if let Some(frame) = context.recorder.frame.as_mut().filter(|_| context.draws.is_some()) {
-            frame.initial_weights.push(node.clone());
+            frame.initial_weights.push(weights.clone());
         }
     });
-    Tensor::from_node(node, &[])
+    Tensor::plain(weights)
 }
 
 /// Random tensors, from this thread's generator. See [`seed`].

@@ -27,7 +27,7 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn read(&self, action: &'static str) -> Result<Arc<Literal>> {
-        trace::read(&self.storable().node, Trigger::here(action))
+        trace::read(&self.storable().handle, Trigger::here(action))
     }
 
     /// This tensor, or a copy if it is quantized and must stay so.
@@ -42,7 +42,7 @@ impl Tensor {
     }
 
     pub(crate) fn is_pending(&self) -> bool {
-        self.node.is_pending()
+        self.handle.is_pending()
     }
 
     /// Queues the pending ones among `tensors` as one step, unless this is the body of a function.
@@ -54,6 +54,6 @@ impl Tensor {
         if trace::is_tracing() {
             return Ok(());
         }
-        trace::evaluate_only(tensors.into_iter().map(|tensor| &tensor.node), Trigger::here(action))
+        trace::evaluate_only(tensors.into_iter().map(|tensor| &tensor.handle), Trigger::here(action))
     }
 }

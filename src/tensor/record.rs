@@ -6,11 +6,12 @@ use smallvec::SmallVec;
 
 use super::Tensor;
 use super::lineage::Lineage;
-use super::tape::{self, Rule};
+use super::tape;
+use super::taped::Rule;
 use crate::distributed::Request;
 use crate::ir::{Exchange, Op};
 use crate::trace::{self, Kind};
-use crate::types::Type;
+use crate::types::{DType, Number, Type};
 
 /// Evaluates `$record` with `$operands` as they are known in the body that is being recorded, if any, and tapes the op.
 macro_rules! taped {
@@ -38,14 +39,14 @@ impl Tensor {
     #[track_caller]
     pub fn detach(&self) -> Tensor {
         // A function is differentiated only after it has been traced, so its body must say where gradients stop.
-        let stop = || trace::record(&Op::StopGradient, [&self.node].into_iter());
-        Tensor::from_node(if self.is_traced() { stop() } else { self.node.clone() }, &[self])
+        let stop = || trace::record(&Op::StopGradient, [&self.handle].into_iter());
+        Tensor::from_handle(if self.is_traced() { stop() } else { self.handle.clone() }, &[self])
     }
 
     /// Whether this is a float in the body of a function, through which a gradient may be taken later.
     #[track_caller]
     pub(crate) fn is_traced(&self) -> bool {
-        trace::refuse_outside_its_body(&self.node);
+        trace::refuse_outside_its_body(self.handle.node());
         self.dtype().is_float() && trace::is_tracing()
     }
 
@@ -53,8 +54,8 @@ impl Tensor {
     pub(crate) fn apply(op: Op, x: &[&Tensor]) -> Tensor {
         let [result] = taped!(
             x,
-            Rule::OfResult,
-            [Tensor::from_node(trace::record(&op, x.iter().map(|it| &it.node)), x)]
+            Rule::OfMaker,
+            [Tensor::from_handle(trace::record(&op, x.iter().map(|it| &it.handle)), x)]
         );
         result
     }
@@ -62,11 +63,11 @@ impl Tensor {
     /// The operands are known to suit the kind.
     #[track_caller]
     #[inline]
-    pub(crate) fn apply_kind(kind: &Arc<Kind>, x: &[&Tensor]) -> Tensor {
+    pub(crate) fn apply_kind(kind: Arc<Kind>, x: &[&Tensor]) -> Tensor {
         let [y] = taped!(
             x,
-            Rule::OfResult,
-            [Tensor::from_node(trace::record_kind(kind, x.iter().map(|it| &it.node)), x)]
+            Rule::OfMaker,
+            [Tensor::from_handle(trace::record_kind(kind, x.iter().map(|it| &it.handle)), x)]
         );
         y
     }
@@ -81,10 +82,10 @@ impl Tensor {
     /// The operands are known to suit the kind.
     #[track_caller]
     pub(super) fn apply_tuple_kind(kind: Arc<Kind>, x: &[&Tensor]) -> Vec<Tensor> {
-        taped!(x, Rule::OfTuple(kind), {
-            let results = trace::record_results(&kind, x.iter().map(|it| &it.node));
+        taped!(x, Rule::OfMaker, {
+            let (results, _) = trace::record_results(kind, x.iter().map(|it| it.handle.clone()).collect());
             // Nothing says which operand a result comes from.
-            let result = |node| Tensor { node, marks: None, lineage: Lineage::MIXED };
+            let result = |handle| Tensor { handle, marks: None, lineage: Lineage::MIXED };
             Vec::from_iter(results.into_iter().map(result))
         })
     }
@@ -92,7 +93,12 @@ impl Tensor {
     /// A run-time scalar in every element.
     #[track_caller]
     pub(crate) fn splat(bits: u64, ty: Type) -> Tensor {
-        Tensor::from_node(trace::scalar(bits, ty), &[])
+        Tensor::plain(trace::scalar(bits, ty))
+    }
+
+    #[track_caller]
+    pub(crate) fn run_time_scalar(number: f64, dtype: DType) -> Tensor {
+        Tensor::splat(dtype.encode(Number::Float(number)), Type::scalar(dtype))
     }
 
     /// This rank's part in a collective among `request.ranks`.
@@ -103,8 +109,8 @@ impl Tensor {
                 let x = &[self][..];
                 let [y] = taped!(
                     x,
-                    Rule::OfResult,
-                    [Tensor::from_node(trace::collective(exchange, &x[0].node, request), x)]
+                    Rule::OfMaker,
+                    [Tensor::from_handle(trace::collective(exchange, &x[0].handle, request), x)]
                 );
                 y
             }

@@ -15,7 +15,7 @@ impl Tensor {
     }
 
     pub(crate) fn sharding(&self) -> Option<Arc<Sharding>> {
-        self.node.sharding()
+        self.handle.sharding()
     }
 
     /// The sharding fits. A quantized tensor stays whole, since its shards would be stored decoded.
@@ -25,8 +25,11 @@ impl Tensor {
         if present.as_ref() == Some(sharding) || self.quantization().is_some() {
             return self.clone();
         }
-        let has_value =
-            if trace::is_tracing() { self.node.is_data_made_in_a_body() } else { !self.is_pending() };
+        let has_value = if trace::is_tracing() {
+            self.handle.node().is_data_made_in_a_body()
+        } else {
+            !self.is_pending()
+        };
         if has_value && !self.is_watched() && present.is_none_or(|it| it.devices() != sharding.devices()) {
             self.moved(Some(sharding.clone()))
         } else {
@@ -37,6 +40,6 @@ impl Tensor {
     /// This tensor, which is not pending, by way of the host. No tape watches the result.
     #[track_caller]
     pub(crate) fn moved(&self, sharding: Option<Arc<Sharding>>) -> Tensor {
-        Tensor::from_node(trace::placed(&self.node, sharding), &[self])
+        Tensor::from_handle(trace::placed(&self.handle, sharding), &[self])
     }
 }

@@ -11,63 +11,63 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::{Mutex, MutexGuard};
-
 use indexmap::IndexMap;
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
 
-pub use super::handle::{Contents, Rule};
-use super::handle::{Log, Mark, TapeId, Tensor};
+use super::handle::{Contents, Log, Mark, Rule, Tensor};
 use super::lineage::Lineage;
 use crate::trace::{self, context};
 use crate::types::Type;
 
-pub struct Entry<'a> {
-    pub rule: &'a Rule,
-    pub operands: &'a [Tensor],
-    pub results: &'a [Tensor],
-}
-
-impl Contents {
-    /// In recorded order.
-    pub fn entries(&self) -> impl DoubleEndedIterator<Item = Entry<'_>> {
-        self.entries.iter().map(|(place, rule)| {
-            let count = if let Rule::OfTuple(kind) = rule { kind.results.len() } else { 1 };
-            let (operands, results) = self.tensors[place.clone()].split_at(place.len() - count);
-            Entry { rule, operands, results }
-        })
-    }
-
-    #[inline]
-    fn push(&mut self, rule: &Rule, operands: &[&Tensor], results: &[Tensor]) {
-        let start = self.tensors.len();
-        // A gradient is no parameter, so the backward pass need not count references to any identity.
-        let anonymous = |it: &Tensor| Tensor {
-            node: it.node.clone(),
-            marks: it.marks.clone(),
-            lineage: Lineage::default(),
-        };
-        self.tensors.extend(operands.iter().copied().chain(results).map(anonymous));
-        self.entries.push((start..self.tensors.len(), rule.clone()));
-    }
-}
-
 /// Each tensor of an outer tape that a body has used, by its newest mark, and the placeholder that stands for it there.
-pub(super) type Imports = IndexMap<(*const Log, u64, usize), [Tensor; 2]>;
+pub(super) type Imports = IndexMap<(*const Log, u32, u32), [Tensor; 2]>;
 
 static SPARE_LOGS: Mutex<Vec<&Log>> = Mutex::new(Vec::new());
 
+/// One use of a log.
+#[derive(Clone, Copy)]
+struct TapeId {
+    log: &'static Log,
+    turn: u32,
+}
+
 impl TapeId {
+    #[inline]
+    fn of(mark: &Mark) -> TapeId {
+        TapeId { log: mark.log, turn: mark.turn }
+    }
+
+    #[inline]
     fn is(self, other: TapeId) -> bool {
         std::ptr::eq(self.log, other.log) && self.turn == other.turn
     }
 
+    #[inline]
     fn is_open(self) -> bool {
         self.log.closed.load(Relaxed) == self.turn
     }
 
     /// `None` once the tape is closed, which another thread may do at any time.
+    #[inline]
     fn contents(self) -> Option<MutexGuard<'static, Contents>> {
         Some(self.log.contents.lock()).filter(|_| self.is_open())
+    }
+
+    #[inline]
+    fn number_of(self, tensor: &Tensor) -> Option<u32> {
+        tensor.marks().find(|mark| TapeId::of(mark).is(self)).map(|mark| mark.number)
+    }
+
+    /// Adds an op, and returns the number of its first result.
+    #[inline]
+    fn push(self, rule: &Rule, operands: &[&Tensor], results: &[Tensor]) -> Option<u32> {
+        let mut contents = self.contents()?;
+        let mut numbers = SmallVec::<[u32; 8]>::new();
+        for operand in operands {
+            numbers.push(self.number_of(operand).unwrap_or_else(|| contents.push_input(operand, false)));
+        }
+        Some(contents.push_op(rule.clone(), &numbers, results))
     }
 }
 
@@ -84,36 +84,51 @@ impl Default for Tape {
 impl Tape {
     /// `input`, as something to differentiate by.
     pub fn watch(&self, input: &Tensor) -> Tensor {
-        let input = input.imported();
-        // Marks of finished gradients are dropped, or a parameter that is never updated would collect them.
-        let keep = |next: Option<Mark>, mark: &Mark| Some(Mark { next: next.map(Arc::new), ..*mark });
-        let mut watched = Tensor { marks: input.open_marks().fold(None, keep), ..input };
-        watched.mark(self.0, &mut self.0.contents().expect("a tape is open until it is closed"));
+        let mut watched = input.clone();
+        self.watch_in_place(&mut watched);
         watched
     }
 
     #[inline]
-    pub fn number_of(&self, tensor: &Tensor) -> Option<usize> {
-        tensor.marks().find(|mark| mark.tape.is(self.0)).map(|mark| mark.number)
+    pub fn watch_in_place(&self, input: &mut Tensor) {
+        // Marks of finished gradients are dropped, or a parameter that is never updated would collect them.
+        if input.is_watched() {
+            *input = input.imported();
+            let keep = |next: Option<Mark>, mark: &Mark| Some(Mark { next: next.map(Arc::new), ..*mark });
+            input.marks = input.open_marks().fold(None, keep);
+        } else {
+            input.marks = None;
+        }
+        let number = self.0.contents().expect("a tape is open until it is closed").push_input(input, true);
+        input.mark(self.0, number);
+    }
+
+    #[inline]
+    pub fn number_of(&self, tensor: &Tensor) -> Option<u32> {
+        self.0.number_of(tensor)
     }
 
     /// Stops recording, and returns what was recorded.
-    pub fn close(&self) -> Contents {
-        let Some(mut contents) = self.0.contents() else { return Contents::default() };
+    pub fn close(&self) -> Option<Contents> {
+        let mut contents = self.0.contents()?;
         self.0.log.closed.fetch_add(1, Relaxed);
         // The next tape is usually as long.
-        let (tensors, entries) =
-            (Vec::with_capacity(contents.tensors.len()), Vec::with_capacity(contents.entries.len()));
-        let recorded = std::mem::replace(&mut *contents, Contents { marked: 0, tensors, entries });
+        let next = contents.like();
+        let recorded = std::mem::replace(&mut *contents, next);
         drop(contents);
-        SPARE_LOGS.lock().push(self.0.log);
-        recorded
+        // If its count wrapped round, old marks would pass for new ones.
+        if self.0.turn + 1 < u32::MAX {
+            SPARE_LOGS.lock().push(self.0.log);
+        }
+        Some(recorded)
     }
 }
 
 impl Drop for Tape {
     fn drop(&mut self) {
-        self.close();
+        if self.0.is_open() {
+            self.close();
+        }
     }
 }
 
@@ -123,27 +138,28 @@ pub(super) fn record(rule: Rule, operands: &[&Tensor], results: &mut [Tensor]) {
     if !results.iter().any(|result| result.dtype().is_float()) {
         return;
     }
-    let mark = |results: &mut [Tensor], tape, contents: &mut Contents| {
-        results.iter_mut().filter(|it| it.dtype().is_float()).for_each(|result| result.mark(tape, contents));
-    };
-    let open = || operands.iter().flat_map(|operand| operand.open_marks()).map(|mark| mark.tape);
-    let Some(first) = open().next() else { return };
-    let mut others = Vec::new();
-    open().filter(|tape| !tape.is(first)).for_each(|tape| {
-        if !others.iter().any(|other| tape.is(*other)) {
-            others.push(tape);
+    let mut tapes = SmallVec::<[(TapeId, Option<u32>); 2]>::new();
+    for operand in operands {
+        for tape in operand.open_marks().map(TapeId::of) {
+            if !tapes.iter().any(|(known, _)| known.is(tape)) {
+                tapes.push((tape, tape.push(&rule, operands, results)));
+            }
         }
-    });
-    // Each entry needs the result with all of its marks. The first tape, usually the only one, is locked just once.
-    for (tape, mut contents) in others.iter().filter_map(|&tape| Some((tape, tape.contents()?))) {
-        mark(results, tape, &mut contents);
     }
-    if let Some(mut contents) = first.contents() {
-        mark(results, first, &mut contents);
-        contents.push(&rule, operands, results);
+    for &(tape, first) in &tapes {
+        let Some(first) = first else { continue };
+        for (number, result) in (first..).zip(&mut *results).filter(|(_, it)| it.dtype().is_float()) {
+            result.mark(tape, number);
+        }
     }
-    for mut contents in others.iter().filter_map(|tape| tape.contents()) {
-        contents.push(&rule, operands, results);
+    // What one tape's backward pass records must go on the others.
+    if tapes.len() > 1 {
+        for (tape, first) in tapes {
+            let (Some(first), Some(mut contents)) = (first, tape.contents()) else { continue };
+            for (number, result) in (first..).zip(&*results) {
+                contents.set_marks(number, result.marks.clone());
+            }
+        }
     }
 }
 
@@ -156,16 +172,16 @@ impl Tensor {
 
     /// Whether both are one value, with the same gradients being taken through it.
     pub(crate) fn is(&self, other: &Tensor) -> bool {
-        let id = |mark: &Mark| (std::ptr::from_ref(mark.tape.log), mark.number);
-        Arc::ptr_eq(&self.node, &other.node) && self.open_marks().map(id).eq(other.open_marks().map(id))
+        let id = |mark: &Mark| (std::ptr::from_ref(mark.log), mark.number);
+        self.handle.id() == other.handle.id() && self.open_marks().map(id).eq(other.open_marks().map(id))
     }
 
     /// What stands for this tensor in the body that is being recorded.
     pub(crate) fn imported(&self) -> Tensor {
         let frame = trace::frame_id();
         let is_outside =
-            |_: &&Mark| frame != 0 && self.open_marks().any(|it| it.tape.log.frame.load(Relaxed) != frame);
-        let Some(Mark { tape, number, .. }) = self.marks.as_ref().filter(is_outside) else {
+            |_: &&Mark| frame != 0 && self.open_marks().any(|it| it.log.frame.load(Relaxed) != frame);
+        let Some(&Mark { log, turn, number, .. }) = self.marks.as_ref().filter(is_outside) else {
             return self.clone();
         };
         let fresh = Tensor::placeholder(self.ty(), "a tensor in a traced function");
@@ -175,25 +191,27 @@ impl Tensor {
                 .get_or_insert_with(|| Box::new(Imports::new()))
                 .downcast_mut()
                 .expect("only this sets them");
-            imports.entry((tape.log, tape.turn, *number)).or_insert_with(|| [self.clone(), fresh])[1].clone()
+            imports.entry((log, turn, number)).or_insert_with(|| [self.clone(), fresh])[1].clone()
         })
     }
 
     /// Having no value, it keeps whatever depends on it from being evaluated, and so from being taken for a constant.
     pub(crate) fn placeholder(ty: &Type, what: &str) -> Tensor {
-        Tensor { node: trace::placeholder(ty.clone(), what), marks: None, lineage: Lineage::MIXED }
+        Tensor { handle: trace::placeholder(ty.clone(), what), marks: None, lineage: Lineage::MIXED }
     }
 
+    #[inline]
     fn marks(&self) -> impl Iterator<Item = &Mark> {
         std::iter::successors(self.marks.as_ref(), |mark| mark.next.as_deref())
     }
 
+    #[inline]
     fn open_marks(&self) -> impl Iterator<Item = &Mark> {
-        self.marks().filter(|mark| mark.tape.is_open())
+        self.marks().filter(|mark| TapeId::of(mark).is_open())
     }
 
-    fn mark(&mut self, tape: TapeId, contents: &mut Contents) {
-        self.marks = Some(Mark { tape, number: contents.marked, next: self.marks.take().map(Arc::new) });
-        contents.marked += 1;
+    #[inline]
+    fn mark(&mut self, TapeId { log, turn }: TapeId, number: u32) {
+        self.marks = Some(Mark { log, turn, number, next: self.marks.take().map(Arc::new) });
     }
 }

@@ -9,8 +9,8 @@ use super::Tensor;
 use super::tape::Imports;
 use crate::distributed::Request;
 use crate::ir::{Function, Graph, Id, Op, PerNode};
-use crate::trace::{self, Captured, Frame, Tracing};
-use crate::types::{Axes, Type};
+use crate::trace::{self, Captured, Frame, Handle, Tracing};
+use crate::types::{Axes, Site, Type};
 
 pub(crate) struct Traced {
     /// Its inputs are the parameters, and then stand for `captured`.
@@ -20,6 +20,8 @@ pub(crate) struct Traced {
     pub scalars: Vec<u64>,
     /// For each collective.
     pub requests: Vec<Arc<Request>>,
+    /// The line of each node, as it was traced.
+    pub sites: PerNode<Site>,
 }
 
 impl Traced {
@@ -42,33 +44,31 @@ impl Traced {
         outputs: &[Tensor],
         boundary: &[&Tensor],
     ) -> Traced {
-        let (outputs, start): (Vec<Tensor>, u64) =
-            (outputs.iter().map(Tensor::imported).collect(), tracing.start);
+        let outputs: Vec<Tensor> = outputs.iter().map(Tensor::imported).collect();
+        let start = tracing.start;
         let Frame { collectives, initial_weights, imports, .. } = tracing.finish();
         let [parameters, outputs] =
-            [parameters, &outputs].map(|all| Vec::from_iter(all.iter().map(Tensor::node)));
-        let Captured { graph, nodes, scalars } =
-            trace::capture(&parameters, &outputs, &collectives, |node| {
+            [parameters, &outputs].map(|all| Vec::from_iter(all.iter().map(Tensor::handle)));
+        let Captured { graph, arrays, scalars, sites } =
+            trace::capture(&parameters, &outputs, &collectives, |array| {
                 // A quantized tensor is captured as its blocks, so that a loop does not hold it decoded.
-                let is_older = node.clock <= start && node.kind.op.dequantizes().is_none();
-                is_older || boundary.iter().any(|it| Arc::ptr_eq(it.node(), node))
+                let is_older = array.node().clock <= start && array.kind().op.dequantizes().is_none();
+                is_older || boundary.iter().any(|it| it.handle.id() == array.id())
             });
-        let initial_weights: FxHashSet<_> = initial_weights.iter().map(Arc::as_ptr).collect();
-        if let Some(used) = nodes.iter().find(|node| initial_weights.contains(&Arc::as_ptr(node))) {
+        let initial_weights: FxHashSet<_> = initial_weights.iter().map(Handle::id).collect();
+        if let Some(used) = arrays.iter().find(|array| initial_weights.contains(&array.id())) {
             panic!(
                 "the initial weights made at {} are inside vmap or a loop on the device, where they would be the \
                  same each time. Make the layer outside, or replace its tensors",
-                used.site
+                used.node().site
             );
         }
         let imports = imports.and_then(|imports| imports.downcast::<Imports>().ok()).unwrap_or_default();
         let watched: FxHashMap<_, _> =
-            imports.values().map(|[outer, inner]| (Arc::as_ptr(inner.node()), outer)).collect();
-        let tensor = |node| {
-            watched.get(&Arc::as_ptr(&node)).map_or(Tensor::from_node(node, &[]), |&outer| outer.clone())
-        };
-        let requests = collectives.iter().filter_map(|node| node.kind.request.clone()).collect();
-        Traced { graph, captured: nodes.into_iter().map(tensor).collect(), scalars, requests }
+            imports.values().map(|[outer, inner]| (inner.handle.id(), outer)).collect();
+        let tensor = |array: Handle| watched.get(&array.id()).map_or(Tensor::plain(array), |&it| it.clone());
+        let requests = collectives.iter().filter_map(|array| array.kind().request.clone()).collect();
+        Traced { graph, captured: arrays.into_iter().map(tensor).collect(), scalars, requests, sites }
     }
 
     /// The graph, with its numbers compiled in.

@@ -4,55 +4,94 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::node::{Node, State, Work};
-use crate::ir::{Graph, Id, Operands};
+use super::node::{Handle, HandleId, Node, Part, Work};
+use crate::ir::{Graph, Id, Op, Operands, PerNode};
+use crate::types::Site;
 
+#[derive(Default)]
 pub struct Captured {
-    /// In recorded order. Its inputs are the parameters, and then `nodes`.
+    /// In recorded order. Its inputs are the parameters, and then `arrays`.
     pub graph: Graph,
     /// Those at which the walk stopped: the ones with a value, and the boundary.
-    pub nodes: Vec<Arc<Node>>,
+    pub arrays: Vec<Handle>,
     pub scalars: Vec<u64>,
+    pub sites: PerNode<Site>,
 }
 
 /// The graph holds `effects` too, whether or not an output needs them.
 pub fn capture(
-    parameters: &[&Arc<Node>],
-    outputs: &[&Arc<Node>],
-    effects: &[Arc<Node>],
-    is_boundary: impl Fn(&Arc<Node>) -> bool,
+    parameters: &[&Handle],
+    outputs: &[&Handle],
+    effects: &[Handle],
+    is_boundary: impl Fn(&Handle) -> bool,
 ) -> Captured {
-    let mut graph = Graph::default();
-    let mut ids: FxHashMap<*const Node, Id> =
-        parameters.iter().map(|it| (Arc::as_ptr(it), graph.push_input(it.kind.ty.clone()))).collect();
+    let mut builder = Builder::default();
+    for parameter in parameters {
+        builder.push(
+            Op::Input(builder.captured.graph.inputs().len(), parameter.kind().ty.clone()),
+            &[],
+            parameter,
+        );
+    }
+    let mut seen = FxHashSet::from_iter(builder.ids.keys().copied());
     // The work is copied, since another thread may evaluate a node at any time.
-    let (mut seen, mut inside) =
-        (ids.keys().copied().collect::<FxHashSet<_>>(), Vec::<(Arc<Node>, Work)>::new());
-    let mut stack: Vec<Arc<Node>> = outputs.iter().copied().chain(effects).cloned().collect();
-    while let Some(node) = stack.pop() {
-        if seen.insert(Arc::as_ptr(&node))
-            && !is_boundary(&node)
-            && let State::Pending(work) = &*node.state()
-        {
-            stack.extend(work.operands().iter().cloned());
-            inside.push((node.clone(), work.clone()));
+    let mut inside = Vec::<(Handle, Work)>::new();
+    let mut tuples = FxHashMap::<*const Node, Vec<Handle>>::default();
+    let mut stack: Vec<Handle> = outputs.iter().copied().chain(effects).cloned().collect();
+    while let Some(array) = stack.pop() {
+        if !seen.insert(array.id()) || is_boundary(&array) {
+            continue;
+        }
+        let node = array.node();
+        if let Some(results) = tuples.get_mut(&Arc::as_ptr(node)) {
+            results.push(array);
+            continue;
+        }
+        let Some(work) = node.state().work().cloned() else { continue };
+        stack.extend(work.operands().iter().flat_map(Handle::arrays));
+        if node.kind.op.is_tuple() {
+            tuples.insert(Arc::as_ptr(node), vec![array.clone()]);
+        }
+        inside.push((array, work));
+    }
+    inside.sort_by_key(|(array, _)| array.node().clock);
+
+    for (array, work) in &inside {
+        let operands = work.operands().iter().flat_map(Handle::arrays);
+        let operands: Operands = operands.map(|operand| builder.id_of(&operand)).collect();
+        let op = array.node().kind.op_with_scalars_from(builder.captured.scalars.len());
+        builder.captured.scalars.extend(work.scalar());
+        let id = builder.push(op, &operands, array);
+        let mut results = tuples.remove(&Arc::as_ptr(array.node())).unwrap_or_default();
+        results.sort_by_key(Handle::id);
+        for result in &results {
+            let Part::Result(number) = result.part() else { unreachable!("it is a tuple's") };
+            builder.push(Op::Result(number, result.kind().ty.clone()), &[id], result);
         }
     }
-    inside.sort_by_key(|(node, _)| node.clock);
+    builder.captured.graph.outputs = outputs.iter().map(|output| builder.id_of(output)).collect();
+    builder.captured
+}
 
-    let (mut nodes, mut scalars) = (Vec::new(), Vec::new());
-    let mut id_of = |ids: &mut FxHashMap<_, Id>, graph: &mut Graph, node: &Arc<Node>| {
-        *ids.entry(Arc::as_ptr(node)).or_insert_with(|| {
-            nodes.push(node.clone());
-            graph.push_input(node.kind.ty.clone())
-        })
-    };
-    for (node, work) in &inside {
-        let operands: Operands = work.operands().iter().map(|it| id_of(&mut ids, &mut graph, it)).collect();
-        let op = node.kind.op_with_scalars_from(scalars.len());
-        scalars.extend(work.scalar());
-        ids.insert(Arc::as_ptr(node), graph.push(op, &operands));
+#[derive(Default)]
+struct Builder {
+    captured: Captured,
+    ids: FxHashMap<HandleId, Id>,
+}
+
+impl Builder {
+    fn push(&mut self, op: Op, operands: &[Id], array: &Handle) -> Id {
+        let id = self.captured.graph.push(op, operands);
+        self.captured.sites.push(array.node().site);
+        self.ids.insert(array.id(), id);
+        id
     }
-    graph.outputs = outputs.iter().map(|output| id_of(&mut ids, &mut graph, output)).collect();
-    Captured { graph, nodes, scalars }
+
+    /// An array that has no node yet becomes an input.
+    fn id_of(&mut self, array: &Handle) -> Id {
+        self.ids.get(&array.id()).copied().unwrap_or_else(|| {
+            self.captured.arrays.push(array.clone());
+            self.push(Op::Input(self.captured.graph.inputs().len(), array.kind().ty.clone()), &[], array)
+        })
+    }
 }

@@ -3,17 +3,18 @@
 //! No lock is held across a step. Two threads may evaluate the same node at once; both get the same value, and
 //! the first to promise it stores it.
 
-use std::cmp::Reverse;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-use super::node::{Node, State, Work};
+use super::inputs::Gatherer;
+use super::node::{Handle, Node};
 use super::promise::Promise;
+use super::results::Stored;
 use super::snapshot::Snapshot;
-use super::{context, plan_for, refuse_in_a_body, value};
+use super::{context, plan_for, refuse_in_a_body, stored};
 use crate::distributed::{self, Rank, Request};
-use crate::runtime::{Execution, Plan, Runtime, Trigger};
+use crate::runtime::{Execution, Runtime, Trigger};
 use crate::types::{Literal, Result};
 
 /// Evaluates those of `nodes`, given in recorded order, that are still in use.
@@ -21,9 +22,10 @@ pub fn all(nodes: impl Iterator<Item = Arc<Node>>, trigger: Trigger) -> Result<(
     evaluate(nodes, &|_| true, trigger)
 }
 
-/// Evaluates `roots` and nothing that they do not need. A collective needs those recorded before it.
-pub fn only<'a>(roots: impl Iterator<Item = &'a Arc<Node>>, trigger: Trigger) -> Result<()> {
-    with_collectives(roots, 0, trigger)
+/// Evaluates `roots` and nothing that they do not need. A collective needs those recorded before it, and a tuple gives
+/// all of its results that are in use.
+pub fn only<'a>(roots: impl Iterator<Item = &'a Handle>, trigger: Trigger) -> Result<()> {
+    with_collectives(roots.filter(|root| root.is_pending()).map(Handle::node), 0, trigger)
 }
 
 /// As [`only`], but with the collectives recorded until `clock` as well.
@@ -38,12 +40,9 @@ fn with_collectives<'a>(
     let mut gather = |mut stack: Vec<Arc<Node>>, nodes: &mut Vec<Arc<Node>>| {
         while let Some(node) = stack.pop() {
             if seen.insert(Arc::as_ptr(&node))
-                && let State::Pending(work) = &*node.state()
+                && let Some(work) = node.state().work()
             {
-                stack.extend(work.operands().iter().cloned());
-                if let Work::Tuple(tuple) = work {
-                    stack.extend(tuple.1.iter().filter_map(Weak::upgrade));
-                }
+                stack.extend(work.operands().iter().map(|operand| operand.node().clone()));
                 nodes.push(node.clone());
             }
         }
@@ -59,27 +58,27 @@ fn with_collectives<'a>(
 }
 
 #[track_caller]
-pub fn read(node: &Arc<Node>, trigger: Trigger) -> Result<Arc<Literal>> {
+pub fn read(array: &Handle, trigger: Trigger) -> Result<Arc<Literal>> {
     refuse_in_a_body(trigger.action);
-    if node.is_pending() {
+    if array.is_pending() {
         // The read itself reports this work's failure, so none of it is kept.
         let _apart = context::scoped(|context| &mut context.in_flight, Default::default());
-        only([node].into_iter(), trigger)?;
+        only([array].into_iter(), trigger)?;
     }
     let _span = tracing::debug_span!("read").entered();
-    value::to_host(node)
+    stored::to_host(array)
 }
 
 /// Evaluates `roots`, and waits for them and for all else that this thread has left running.
 #[track_caller]
-pub fn wait<'a>(mut roots: impl Iterator<Item = &'a Arc<Node>> + Clone, trigger: Trigger) -> Result<()> {
+pub fn wait<'a>(mut roots: impl Iterator<Item = &'a Handle> + Clone, trigger: Trigger) -> Result<()> {
     refuse_in_a_body(trigger.action);
     let outcome = only(roots.clone(), trigger);
     context::with(|context| context.in_flight.wait()).and(outcome)?;
     // Another thread may have computed one, or its failure may have been reported already.
     roots.try_for_each(|root| {
-        let (buffer, suspect) = match &*value::settled(root)? {
-            State::Device(copies, suspect) => (copies[0].clone(), suspect.clone()),
+        let (buffer, suspect) = match &*stored::settled(root)? {
+            Stored::Device(copies, suspect) => (copies[0].clone(), suspect.clone()),
             _ => return Ok(()),
         };
         buffer.storage().wait()?;
@@ -105,9 +104,9 @@ fn evaluate(
     let outcome = if initial.is_empty() {
         run(snapshot, &runtime, trigger)
     } else {
-        let outputs: Vec<Arc<Node>> = snapshot.outputs().cloned().collect();
+        let outputs: Vec<Arc<Node>> = snapshot.givers().cloned().collect();
         drop(snapshot);
-        let outcome = only(initial.iter(), trigger);
+        let outcome = with_collectives(initial.iter(), 0, trigger);
         drop(initial);
         outcome.and_then(|()| with_collectives(outputs.iter(), last_collective.unwrap_or(0), trigger))
     };
@@ -124,51 +123,25 @@ fn evaluate(
 fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()> {
     let take = |node| context::with(|context| context.collectives.take(node));
     let requests = snapshot.collectives().map(take).collect::<Result<Vec<_>>>()?;
-    if snapshot.outputs().next().is_none() && requests.is_empty() {
+    if snapshot.outputs.is_empty() && requests.is_empty() {
         return Ok(());
     }
     let device = runtime.check_device(context::device())?;
     let plan = plan_for(runtime, snapshot.key(), trigger, || snapshot.to_step())?;
     let mut evidence = plan.blank_evidence();
     evidence.sites = std::mem::take(&mut snapshot.check_sites);
-    if plan.mesh.is_none() && !runtime.target().is_host {
-        upload_largest_first(&snapshot, &plan, runtime, device)?;
-    }
-    let mut inputs = Vec::with_capacity(snapshot.inputs().size_hint().0);
-    for (number, node) in snapshot.inputs().enumerate() {
-        inputs.push(match &plan.mesh {
-            Some(mesh) => {
-                value::to_mesh(node, runtime, mesh, snapshot.shardings.get(number).and_then(Option::as_ref))?
-            }
-            None => value::to_device(node, runtime, device, plan.rearranges(number))?,
-        });
-        if let State::Device(_, Some(suspect)) = &*node.state() {
-            evidence.inherit(number, suspect);
-        }
-    }
+    let inputs = Gatherer { snapshot: &snapshot, plan: &plan, runtime, device }.gather(&mut evidence)?;
     evidence.judge_loops()?;
     let scalars = std::mem::take(&mut snapshot.scalars);
-    let moved = &mut |number, row| value::replace_copy(snapshot.input(number), row, runtime);
+    let moved = &mut |number, row| stored::replace_copy(&snapshot.input(number), row, runtime);
     let execution = Execution::new(runtime.clone(), plan, device, inputs, scalars, evidence, moved)?;
-    let mut promise = Promise::new(snapshot.outputs());
+    let mut promise = Promise::new(snapshot.step_outputs());
     // This frees the recorded ops, and with them the last other handle to each donatable input.
     drop(snapshot);
     let execution = advance(execution, &requests, &promise).inspect_err(|error| promise.fail(error))?;
-    let queued = promise.settle(execution);
+    let queued = promise.keep(execution);
     context::with(|context| context.in_flight.add(queued));
     Ok(())
-}
-
-/// A GPU's copies go in order. Only a large one can overlap the step before, and not from behind a small one.
-fn upload_largest_first(snapshot: &Snapshot, plan: &Plan, runtime: &Runtime, device: usize) -> Result<()> {
-    let mut on_host = Vec::new();
-    for (number, node) in snapshot.inputs().enumerate() {
-        if !plan.rearranges(number) && matches!(*node.state(), State::Host(_)) {
-            on_host.push(node);
-        }
-    }
-    on_host.sort_by_key(|node| Reverse(node.kind.ty.bytes()));
-    on_host.into_iter().try_for_each(|node| value::to_device(node, runtime, device, false).map(drop))
 }
 
 /// `requests` are for each of the step's collectives in turn.

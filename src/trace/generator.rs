@@ -1,10 +1,8 @@
 //! The source of random keys.
 
-use std::sync::Arc;
-
 use parking_lot::Mutex;
 
-use super::Node;
+use super::Handle;
 use crate::types::threefry::block;
 
 /// Initial weights and samples come from separate streams, so drawing one kind never shifts the other. Each
@@ -15,14 +13,14 @@ pub struct Generator {
     pub initialisations: u64,
     pub samples: u64,
     /// While a function is exported, its stream of samples: the program's key, or one split from that.
-    pub exported_key: Option<Arc<Node>>,
+    pub exported_key: Option<Handle>,
 }
 
 /// Stands in for the generator in the body of a transform, which must draw other numbers each time that it runs.
 pub struct Draws {
-    pub stream: Arc<Node>,
+    pub stream: Handle,
     /// That of its first draw.
-    pub counter: Arc<Node>,
+    pub counter: Handle,
     pub count: u64,
 }
 

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use indexmap::{Equivalent, IndexMap};
 use parking_lot::Mutex;
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use crate::distributed::Request;
-use crate::ir::{Fingerprint, Op, infer};
-use crate::types::{Sharding, Type};
+use crate::ir::{Digest, Fingerprint, Function, Op, PerNode, infer};
+use crate::types::{Sharding, Site, Type};
 
 /// A table first drops the kinds that no node uses at this size, and after that whenever it has doubled.
 const FIRST_EVICTION: usize = 1 << 12;
@@ -23,8 +23,14 @@ type Derived = (Vec<bool>, Arc<dyn Any + Send + Sync>);
 pub struct Kind {
     pub op: Op,
     pub ty: Type,
-    /// For a tuple, the kind that reads each of its arrays.
+    /// For a tuple, a kind for each of its arrays, of which only the type and the sharding count.
     pub results: Vec<Arc<Kind>>,
+    /// The results from this one on are handed out as one [list](super::List).
+    pub first_listed: usize,
+    /// Stands for the types of those.
+    pub listed_types: Fingerprint,
+    /// For a macro in a dry run, the line that each node of its body is charged to.
+    pub sites: PerNode<Site>,
     /// For a collective, what the user asked for.
     pub request: Option<Arc<Request>>,
     /// For a collective, how many its group, or the function that it is in, had recorded before it.
@@ -32,8 +38,9 @@ pub struct Kind {
     /// How the value is to be spread, if that is known before it is computed.
     pub sharding: Option<Arc<Sharding>>,
     pub(super) has_checks: bool,
-    pub(super) key: Fingerprint,
-    /// Covers the type alone, and is no kind's key.
+    /// Covers the op and the types of its operands.
+    pub key: Fingerprint,
+    /// Covers the type alone.
     pub type_key: Fingerprint,
     derived: Mutex<Vec<Derived>>,
 }
@@ -42,30 +49,50 @@ impl Kind {
     /// Fails as [`infer`] does.
     #[cold]
     pub fn new<'a>(op: Op, operands: impl Iterator<Item = &'a Kind>) -> Result<Kind, String> {
-        let ty = infer(&op, &operands.map(|operand| &operand.ty).collect::<SmallVec<[_; 4]>>())?;
-        Ok(Kind::of_type(op, ty))
+        let operands = SmallVec::<[&Kind; 4]>::from_iter(operands);
+        let ty = infer(&op, &operands.iter().map(|operand| &operand.ty).collect::<SmallVec<[_; 4]>>())?;
+        let key = Fingerprint::of(&(&op, types_key(operands.iter().copied())));
+        let results = result_kinds(&op, usize::MAX);
+        Ok(Kind { key, first_listed: results.len(), results, ..Kind::of_type(op, ty) })
+    }
+
+    /// A call of a [macro](Function::MACRO) that hands out its first `separate` results one by one, and the next `listed` as a list.
+    pub fn of_macro(function: Arc<Function>, separate: usize, listed: usize) -> Kind {
+        let op = Op::Call(function);
+        let results = result_kinds(&op, separate + listed);
+        Kind {
+            key: Fingerprint::of(&(&op, results.len())),
+            listed_types: Kind::key_of_types(results[separate..].iter().map(Arc::as_ref)),
+            first_listed: separate,
+            results,
+            ..Kind::of_type(op, Type::tuple())
+        }
     }
 
     fn of_type(op: Op, ty: Type) -> Kind {
-        let [key, type_key] = [Some(&op), None].map(|op| Fingerprint::of(&(op, &ty)));
-        let result = |number| {
-            let kind = op.result_type(number).map(|ty| Kind::of_type(Op::Result(number, ty.clone()), ty))?;
-            Some(Kind { sharding: op.sharding(number).cloned(), ..kind }.into())
-        };
-        let results = (0..).map_while(result).collect();
-        let sharding = if op.is_tuple() { None } else { op.sharding(0).cloned() };
+        let type_key = Fingerprint::of(&ty);
         Kind {
             has_checks: op.has_checks(),
+            sharding: if op.is_tuple() { None } else { op.sharding(0).cloned() },
             op,
             ty,
-            results,
+            results: Vec::new(),
+            first_listed: 0,
+            listed_types: Fingerprint(0),
+            sites: PerNode::new(),
             request: None,
             number: None,
-            sharding,
-            key,
+            key: type_key,
             type_key,
             derived: Mutex::default(),
         }
+    }
+
+    /// Stands for the types of any number of arrays.
+    pub fn key_of_types<'a>(kinds: impl Iterator<Item = &'a Kind>) -> Fingerprint {
+        let mut digest = Digest::default();
+        kinds.for_each(|kind| digest.add(kind.type_key));
+        digest.fingerprint()
     }
 
     /// The op, in a graph that has `first` run-time scalars before it.
@@ -92,6 +119,22 @@ impl Kind {
     }
 }
 
+/// For the first `count` results of a tuple. Those that are alike share one, so that thousands of parameters read few cache lines.
+fn result_kinds(op: &Op, count: usize) -> Vec<Arc<Kind>> {
+    let mut shared = FxHashMap::default();
+    let kind = |number| {
+        let (ty, sharding) = (op.result_type(number)?, op.sharding(number).cloned());
+        let new = |(ty, sharding): &(Type, Option<Arc<Sharding>>)| {
+            Arc::new(Kind {
+                sharding: sharding.clone(),
+                ..Kind::of_type(Op::Result(0, ty.clone()), ty.clone())
+            })
+        };
+        Some(shared.entry((ty, sharding)).or_insert_with_key(new).clone())
+    };
+    (0..count).map_while(kind).collect()
+}
+
 pub trait Operands<'a>: ExactSizeIterator<Item = &'a Kind> + Clone {}
 impl<'a, I: ExactSizeIterator<Item = &'a Kind> + Clone> Operands<'a> for I {}
 
@@ -100,7 +143,7 @@ impl<'a, I: ExactSizeIterator<Item = &'a Kind> + Clone> Operands<'a> for I {}
 fn types_key<'a>(operands: impl Operands<'a>) -> u128 {
     match operands.len() {
         len @ ..16 => operands.fold(len as u128, |key, operand| key.rotate_left(1) ^ operand.type_key.0),
-        _ => Fingerprint::of(&operands.map(|operand| operand.type_key).collect::<Vec<_>>()).0,
+        _ => Kind::key_of_types(operands).0,
     }
 }
 

@@ -10,16 +10,20 @@ mod current;
 mod evaluate;
 mod frame;
 mod generator;
+mod inputs;
 mod kind;
+pub mod memo;
 mod node;
 mod plans;
 mod progress;
 mod promise;
 mod record;
 mod recorder;
+mod results;
 mod snapshot;
 mod step;
-mod value;
+mod stored;
+mod to_step;
 
 pub use capture::{Captured, capture};
 pub use current::is_dry_run;
@@ -27,7 +31,7 @@ pub use evaluate::{only as evaluate_only, read, wait};
 pub use frame::{Tracing, frame_id, is_tracing, refuse_in_a_body, refuse_outside_its_body};
 pub use generator::{Draws, Generator};
 pub use kind::{Kind, Signature};
-pub use node::Node;
+pub use node::{Handle, List, Node};
 pub use plans::{assert_no_recompile, plan_for};
 pub use record::{
     attribute_to_caller, attribute_to_maker, checked, collective, deferred, discard_collectives_on_panic,

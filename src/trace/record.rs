@@ -5,111 +5,115 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::context::{self, Context, Scope};
-use super::node::{State, Work};
-use super::recorder::Nodes;
-use super::{Kind, Node, refuse_outside_its_body, step, value};
+use super::kind::Operands;
+use super::node::{Node, State, Work};
+use super::results::Stored;
+use super::{Handle, Kind, List, refuse_outside_its_body, step, stored};
 use crate::backend::Producer;
 use crate::distributed::Request;
 use crate::ir::{Collective, Exchange, Op};
 use crate::types::{Error, Literal, Sharding, Site, Type};
 
+pub trait Handles<'a>: ExactSizeIterator<Item = &'a Handle> + Clone {}
+impl<'a, I: ExactSizeIterator<Item = &'a Handle> + Clone> Handles<'a> for I {}
+
+/// The op has one result.
 #[track_caller]
 #[inline]
-pub fn record<'a>(op: &Op, operands: impl Nodes<'a>) -> Arc<Node> {
-    pending(op, operands, None)
+pub fn record<'a>(op: &Op, operands: impl Handles<'a>) -> Handle {
+    let site = Location::caller();
+    Handle::of_single(swept(checked(context::with(|Context { kinds, recorder, .. }| {
+        let kind = kinds.of_op(op, operands.clone().map(|operand| &**operand.kind()))?;
+        Ok(recorder.push(kind.clone(), Work::of(operands), site))
+    }))))
 }
 
-/// The operands are known to suit the kind.
+/// The kind has one result, and the operands are known to suit it.
 #[track_caller]
 #[inline]
-pub fn record_kind<'a>(kind: &Arc<Kind>, operands: impl Nodes<'a>) -> Arc<Node> {
+pub fn record_kind<'a>(kind: Arc<Kind>, operands: impl Handles<'a>) -> Handle {
     let site = Location::caller();
-    swept(context::with(|context| context.recorder.push(kind, operands, None, site)))
+    Handle::of_single(swept(context::with(|context| context.recorder.push(kind, Work::of(operands), site))))
+}
+
+impl Kind {
+    /// The one that this thread's nodes of the op would have. The operands are known to suit it.
+    pub fn shared<'a>(op: &Op, operands: impl Operands<'a>) -> Arc<Kind> {
+        checked(context::with(|context| context.kinds.of_op(op, operands).cloned()))
+    }
 }
 
 #[track_caller]
-pub fn scalar(bits: u64, ty: Type) -> Arc<Node> {
-    pending(&Op::Scalar(0, ty), empty(), Some(bits))
-}
-
-/// Each array of an op that may be a tuple. The operands are known to suit the kind.
-#[track_caller]
-pub fn record_results<'a>(kind: &Arc<Kind>, operands: impl Nodes<'a>) -> Vec<Arc<Node>> {
+pub fn scalar(bits: u64, ty: Type) -> Handle {
     let site = Location::caller();
-    for operand in operands.clone() {
-        refuse_outside_its_body(operand);
+    Handle::of_single(swept(checked(context::with(|Context { kinds, recorder, .. }| {
+        let kind = kinds.of_op(&Op::Scalar(0, ty), empty())?;
+        Ok(recorder.push(kind.clone(), Work::Scalar(bits), site))
+    }))))
+}
+
+/// The separate results of an op that may be a tuple, and then the listed ones. The operands are known to suit the kind.
+#[track_caller]
+pub fn record_results(kind: Arc<Kind>, operands: Vec<Handle>) -> (Vec<Handle>, Option<List>) {
+    if kind.op.is_tuple() && kind.results.is_empty() {
+        return (Vec::new(), None);
     }
-    let (results, is_due) = context::with(|Context { recorder, .. }| {
-        let (node, is_due) = recorder.push(kind, operands, None, site);
-        if !kind.op.is_tuple() {
-            return (vec![node], is_due);
-        }
-        let results: Vec<_> =
-            kind.results.iter().map(|it| recorder.push(it, once(&node), None, site).0).collect();
-        if let State::Pending(work) = &mut *node.state()
-            && let Work::Op(operands) = work
-        {
-            *work =
-                Work::Tuple((std::mem::take(operands), results.iter().map(Arc::downgrade).collect()).into());
-        }
-        (results, is_due)
-    });
-    if is_due {
-        step::sweep(site);
-    }
-    results
+    let site = Location::caller();
+    let node = swept(context::with(|context| context.recorder.push(kind, Work::Op(operands.into()), site)));
+    if node.kind.op.is_tuple() { Handle::of_tuple(node) } else { (vec![Handle::of_single(node)], None) }
 }
 
 #[track_caller]
-pub fn collective(exchange: Exchange, operand: &Arc<Node>, request: &Arc<Request>) -> Arc<Node> {
-    refuse_outside_its_body(operand);
+pub fn collective(exchange: Exchange, operand: &Handle, request: &Arc<Request>) -> Handle {
+    refuse_outside_its_body(operand.node());
     let op = Op::Collective(Collective { exchange, ranks: request.ranks.clone() });
-    let (mut kind, site) = (checked(Kind::new(op, once(&*operand.kind))), Location::caller());
+    let (mut kind, site) = (checked(Kind::new(op, once(&**operand.kind()))), Location::caller());
     context::with(|Context { recorder, collectives, .. }| {
         let earlier = recorder.frame.as_ref().map(|frame| frame.collectives.len() as u64);
         kind.number = Some(earlier.unwrap_or_else(|| collectives.next_number(request)));
         kind.request = Some(request.clone());
         // A sweep could evaluate the node before it is queued, so that is left to the next op.
-        let (node, _) = recorder.push(&kind.into(), once(operand), None, site);
+        let (node, _) = recorder.push(kind.into(), Work::of(once(operand)), site);
         match &mut recorder.frame {
-            Some(frame) => frame.collectives.push(node.clone()),
+            Some(frame) => frame.collectives.push(Handle::of_single(node.clone())),
             None => collectives.push(node.clone()),
         }
-        node
+        Handle::of_single(node)
     })
 }
 
 #[track_caller]
-pub fn host(literal: Literal) -> Arc<Node> {
-    leaf(literal.ty().clone(), State::Host(Arc::new(literal)))
+pub fn host(literal: Literal) -> Handle {
+    leaf(literal.ty().clone(), Stored::Host(Arc::new(literal))).into()
 }
 
 #[track_caller]
-pub fn deferred(ty: Type, produce: Arc<Producer>) -> Arc<Node> {
-    leaf(ty, State::Deferred(produce))
+pub fn deferred(ty: Type, produce: Arc<Producer>) -> Handle {
+    leaf(ty, Stored::Deferred(produce)).into()
 }
 
-/// The value of a node that is not pending. It goes through the host when it is needed, so no device gets more than its shard.
+/// The value of an array that is not pending. It goes through the host when it is needed, so no device gets more than its shard.
 #[track_caller]
-pub fn placed(source: &Arc<Node>, sharding: Option<Arc<Sharding>>) -> Arc<Node> {
-    let (ty, source) = (source.kind.ty.clone(), source.clone());
+pub fn placed(source: &Handle, sharding: Option<Arc<Sharding>>) -> Handle {
+    let (ty, source) = (source.kind().ty.clone(), source.clone());
     let mut kind = checked(Kind::new(Op::Input(0, ty.clone()), empty()));
     kind.sharding = sharding;
-    let mut node = deferred(ty, Arc::new(move |_| value::to_host(&source).map(Arc::unwrap_or_clone)));
-    Arc::get_mut(&mut node).expect("it is new").kind = kind.into();
-    node
+    let produce = move |_: &Type| stored::to_host(&source).map(Arc::unwrap_or_clone);
+    let mut node = leaf(ty, Stored::Deferred(Arc::new(produce)));
+    node.kind = kind.into();
+    node.into()
 }
 
 /// Stands for a tensor in the body of a function. Having no value, it keeps whatever depends on it from being evaluated.
 #[track_caller]
-pub fn placeholder(ty: Type, what: &str) -> Arc<Node> {
+pub fn placeholder(ty: Type, what: &str) -> Handle {
     let error = Error::Read(format!("{what} has no value"));
-    let mut node = deferred(ty, Arc::new(move |_| Err(error.clone())));
-    Arc::get_mut(&mut node).expect("it is new").clock = context::with(|context| {
+    let mut node = leaf(ty, Stored::Deferred(Arc::new(move |_| Err(error.clone()))));
+    node.clock = context::with(|context| {
         context.recorder.clock += 1;
         context.recorder.clock
     });
-    node
+    node.into()
 }
 
 /// Until the result is dropped, reports name the caller's line as the origin of whatever this thread records.
@@ -138,22 +142,12 @@ pub fn discard_collectives_on_panic() -> impl Drop {
 }
 
 #[track_caller]
-#[inline]
-fn pending<'a>(op: &Op, operands: impl Nodes<'a>, scalar: Option<u64>) -> Arc<Node> {
-    let site = Location::caller();
-    swept(checked(context::with(|Context { kinds, recorder, .. }| {
-        let kind = kinds.of_op(op, operands.clone().map(|operand| &*operand.kind))?;
-        Ok(recorder.push(kind, operands, scalar, site))
-    })))
-}
-
-#[track_caller]
-fn leaf(ty: Type, state: State) -> Arc<Node> {
+fn leaf(ty: Type, stored: Stored) -> Node {
     let site = Location::caller();
     checked(context::with(|Context { kinds, recorder, .. }| {
         let kind = kinds.of_op(&Op::Input(0, ty), empty())?;
         let clock = recorder.frame.is_some().into();
-        Ok(recorder.spare.node(kind, recorder.site.unwrap_or(site), clock, |blank| *blank = state))
+        Ok(Node::new(kind.clone(), recorder.site.unwrap_or(site), clock, State::Single(stored)))
     }))
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use rustc_hash::FxHashMap;
 
 use super::Kind;
-use super::node::{Node, Spare, State, Work, preload};
+use super::node::{Handle, Node, State, Work};
 use crate::ir::Fingerprint;
 use crate::types::Site;
 
@@ -17,9 +17,9 @@ const FIRST_SWEEP: usize = 1 << 10;
 pub struct Frame {
     pub(super) id: u64,
     pub(super) transform: &'static str,
-    pub collectives: Vec<Arc<Node>>,
+    pub collectives: Vec<Handle>,
     /// Of the layers made in it. The host draws them once, however often the body runs, so it may only replace them.
-    pub initial_weights: Vec<Arc<Node>>,
+    pub initial_weights: Vec<Handle>,
     /// Kept for the tapes, of which this module knows nothing.
     pub imports: Option<Box<dyn Any>>,
 }
@@ -36,32 +36,18 @@ pub struct Recorder {
     pub clock: u64,
     /// Stands in for the caller's line while the library records through closures, which hide it.
     pub(super) site: Option<Site>,
-    pub(super) spare: Spare,
     pub(super) has_warned: bool,
     /// In recorded order. Weak, so that being listed keeps nothing alive.
     pending: Vec<Weak<Node>>,
     sweep_at: usize,
 }
 
-pub trait Nodes<'a>: ExactSizeIterator<Item = &'a Arc<Node>> + Clone {}
-impl<'a, I: ExactSizeIterator<Item = &'a Arc<Node>> + Clone> Nodes<'a> for I {}
-
 impl Recorder {
     /// A new node, and whether the list is due for a sweep.
     #[inline(always)]
-    pub(super) fn push<'a>(
-        &mut self,
-        kind: &Arc<Kind>,
-        operands: impl Nodes<'a>,
-        scalar: Option<u64>,
-        site: Site,
-    ) -> (Arc<Node>, bool) {
-        let clock = 1 + operands.clone().fold(self.clock, |clock, operand| clock.max(operand.clock));
-        let node = self.spare.node(kind, self.site.unwrap_or(site), clock, |blank| match (blank, scalar) {
-            (blank, Some(bits)) => *blank = State::Pending(Work::Scalar(bits)),
-            (State::Pending(Work::Op(own)), None) => operands.for_each(|operand| own.push(operand.clone())),
-            _ => unreachable!("a blank node is an op"),
-        });
+    pub(super) fn push(&mut self, kind: Arc<Kind>, work: Work, site: Site) -> (Arc<Node>, bool) {
+        let clock = 1 + work.operands().iter().fold(self.clock, |clock, it| clock.max(it.node().clock));
+        let node = Arc::new(Node::new(kind, self.site.unwrap_or(site), clock, State::Pending(work)));
         // The caller refuses a node that has strayed from its body, which must leave no trace here.
         if self.frame.is_some() {
             self.clock = clock;
@@ -88,10 +74,8 @@ impl Recorder {
     pub(super) fn take_pending(&mut self, limit: Option<usize>) -> impl Iterator<Item = Arc<Node>> + use<> {
         let len = self.pending.len();
         self.sweep_at = limit.map_or(self.sweep_at, |limit| limit.min(2 * len));
-        let mut pending = std::mem::replace(&mut self.pending, Vec::with_capacity(len)).into_iter();
-        (0..len).filter_map(move |_| {
-            preload(pending.len(), pending.as_slice().iter(), Weak::strong_count);
-            pending.next()?.upgrade()
-        })
+        std::mem::replace(&mut self.pending, Vec::with_capacity(len))
+            .into_iter()
+            .filter_map(|node| node.upgrade())
     }
 }

@@ -3,6 +3,7 @@
 mod batch;
 mod batch_ops;
 mod checks;
+mod expand;
 mod inline;
 mod outline;
 mod prune;
@@ -10,6 +11,7 @@ mod sum_rows;
 
 pub use batch::batch;
 pub use checks::{Legend, bad_element, lower_checks, spoil_results_of_bad_data};
+pub use expand::{Origin, expand_macros};
 pub use inline::inline;
 pub use outline::calls_between_collectives;
 pub use prune::prune;

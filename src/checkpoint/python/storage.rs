@@ -68,7 +68,7 @@ fn deferred(views: Vec<View>, bytes: Arc<Unpack>) -> Vec<Tensor> {
             Ok(bytes) => view.copy(bytes),
             Err(why) => Err(Error::Checkpoint(why.clone())),
         };
-        Tensor::from_node(trace::deferred(ty, Arc::new(produce)), &[])
+        Tensor::plain(trace::deferred(ty, Arc::new(produce)))
     };
     views.into_iter().map(tensor).collect()
 }

@@ -1,0 +1,184 @@
+//! A closed tape, and its backward pass as macros.
+//!
+//! The [walk](super::backward) over a tape is traced once, and a later tape with the same key records it as one op. A user's rule
+//! may capture anything and a collective has its turn among the ranks, so those are still walked each time, between the macros for
+//! the stretches on either side.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::backward::{Sums, Walk};
+use crate::ir::{Digest, Fingerprint};
+use crate::tensor::tape::Tape;
+use crate::tensor::taped::Contents;
+use crate::tensor::{Arguments, Macro, Tensor, TensorList, without_autocast};
+use crate::trace;
+use crate::trace::memo::{Remembered, remembered};
+
+pub struct Recording {
+    pub(super) tape: Tape,
+    pub(super) contents: Contents,
+}
+
+/// The gradients of the first tensors that a tape watched.
+pub struct Pulled {
+    /// The numbers of those that have one, in order.
+    pub reached: Reached,
+    pub gradients: TensorList,
+}
+
+pub type Reached = std::sync::Arc<Numbers>;
+
+pub struct Numbers {
+    pub numbers: Vec<u32>,
+    pub key: Fingerprint,
+}
+
+impl Numbers {
+    fn of(numbers: Vec<u32>) -> Reached {
+        Numbers { key: Fingerprint::of_words(&numbers), numbers }.into()
+    }
+}
+
+/// The backward pass of some consecutive entries.
+struct Stretch {
+    /// Its parameters are the sums in `takes`, and then the tape's arrays in `reads`.
+    backward: Macro,
+    takes: Vec<u32>,
+    reads: Vec<u32>,
+    /// The array that each result is the gradient of, or a part of that.
+    gives: Reached,
+}
+
+impl Remembered for Stretch {
+    fn size(&self) -> usize {
+        self.backward.size()
+    }
+}
+
+impl Recording {
+    pub fn new(tape: Tape) -> Recording {
+        Recording { contents: tape.close().expect("a tape is closed once"), tape }
+    }
+
+    /// The gradient of each of the first `count` tensors that the tape watched, given those of some outputs.
+    #[track_caller]
+    pub fn pull<'a>(
+        &self,
+        outputs: impl IntoIterator<Item = (&'a Tensor, Tensor)>,
+        count: usize,
+    ) -> Vec<Option<Tensor>> {
+        let Pulled { reached, gradients } = self.pull_as_list(outputs, count);
+        let mut each = vec![None; count];
+        for (&number, gradient) in reached.numbers.iter().zip(gradients.into_vec()) {
+            each[number as usize] = Some(gradient);
+        }
+        each
+    }
+
+    /// As [`pull`](Recording::pull).
+    #[track_caller]
+    pub fn pull_as_list<'a>(
+        &self,
+        outputs: impl IntoIterator<Item = (&'a Tensor, Tensor)>,
+        count: usize,
+    ) -> Pulled {
+        let _site = trace::attribute_to_caller();
+        let _own_dtypes = without_autocast();
+        let contents = &self.contents;
+        let tensor = |number| contents.tensor(number);
+        let mut walk = Walk::new(contents, &tensor, Sums::default());
+        // Covers the tape, and which arrays have a gradient so far.
+        let mut history = Digest::default();
+        history.add((contents.key(), count, trace::is_dry_run().then(|| contents.sites_key())));
+        for (output, gradient) in outputs {
+            let Some(number) = self.tape.number_of(output) else { continue };
+            history.add(number);
+            walk.add(number, gradient);
+        }
+        if trace::is_tracing() {
+            walk.through(0..contents.len());
+            let finished = walk.finish(count).into_iter();
+            let (reached, gradients) = finished.map(|(number, it)| (number, it.without_lineage())).unzip();
+            return Pulled { reached: Numbers::of(reached), gradients: Vec::into(gradients) };
+        }
+
+        let mut end = contents.len();
+        for &effect in contents.effects().iter().rev() {
+            if effect + 1 < end {
+                let Pulled { reached, gradients } =
+                    self.pull_stretch(effect + 1..end, None, &history, &mut walk.sums);
+                walk.sums.extend(reached.numbers.iter().copied().zip(gradients.into_vec()));
+            }
+            walk.through(effect..effect + 1);
+            contents
+                .op(effect)
+                .operands
+                .iter()
+                .for_each(|number| history.add(walk.sums.get(number).map(Tensor::dtype)));
+            end = effect;
+        }
+        self.pull_stretch(0..end, Some(count), &history, &mut walk.sums)
+    }
+
+    /// Takes the sums that the entries need, and gives what they make of them. The last stretch of the pass is told how many
+    /// gradients to finish.
+    #[track_caller]
+    fn pull_stretch(
+        &self,
+        entries: Range<usize>,
+        count: Option<usize>,
+        history: &Digest,
+        sums: &mut Sums,
+    ) -> Pulled {
+        let key = Fingerprint::of(&(history.fingerprint(), &entries));
+        let stretch = remembered(key, || self.trace_stretch(entries, count, sums));
+        let mut arguments = Arguments::with_capacity(stretch.takes.len() + stretch.reads.len());
+        for number in &stretch.takes {
+            arguments.push_of_known_type(sums.remove(number).expect("the key covers which there are"));
+        }
+        for &number in &stretch.reads {
+            arguments.push_of_known_type(self.contents.tensor(number));
+        }
+        Pulled { reached: stretch.gives.clone(), gradients: stretch.backward.apply(arguments).1 }
+    }
+
+    #[cold]
+    #[track_caller]
+    fn trace_stretch(&self, entries: Range<usize>, count: Option<usize>, sums: &Sums) -> Stretch {
+        let contents = &self.contents;
+        let ops = entries.clone().map(|position| contents.op(position));
+        let mut touched = Vec::from_iter(ops.flat_map(|op| op.operands.iter().copied().chain(op.results)));
+        touched.sort_unstable();
+        touched.dedup();
+        let mut takes = match count {
+            Some(_) => Vec::from_iter(sums.keys().copied()),
+            None => touched.iter().copied().filter(|number| sums.contains_key(number)).collect(),
+        };
+        takes.sort_unstable();
+
+        let types_of_sums = takes.iter().map(|number| sums[number].ty());
+        let types =
+            Vec::from_iter(types_of_sums.chain(touched.iter().map(|&it| &contents.array(it).kind().ty)));
+        let mut gives = Vec::new();
+        // A dry run charges each line for its gradients too.
+        let backward = Macro::trace(&types, takes.len(), 0, trace::is_dry_run(), |parameters| {
+            let (taken, arrays) = parameters.split_at(takes.len());
+            let by_number = FxHashMap::from_iter(touched.iter().zip(arrays));
+            let tensor = |number| by_number[&number].clone();
+            let mut walk =
+                Walk::new(contents, &tensor, takes.iter().copied().zip(taken.iter().cloned()).collect());
+            walk.through(entries);
+            let given = match count {
+                Some(count) => walk.finish(count),
+                None => walk.into_sums(),
+            };
+            let gradients;
+            (gives, gradients) = given.into_iter().unzip();
+            gradients
+        });
+        let reads = backward.reads.iter().map(|&place| touched[place as usize]).collect();
+        Stretch { backward, takes, reads, gives: Numbers::of(gives) }
+    }
+}

@@ -1,0 +1,85 @@
+//! What a warm step need not work out again, such as the backward pass of a tape that has been seen before. All threads share it.
+
+use std::any::{Any, TypeId};
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
+
+use crate::ir::Fingerprint;
+
+/// The memo keeps this many ops, about 50 MB, and more in proportion to its largest entry.
+const MIN_CAPACITY: usize = 1 << 18;
+/// A step has a few large entries, and a few steps may take turns.
+const CAPACITY_PER_LARGEST: usize = 8;
+/// What an entry takes however small it is, in ops.
+const OVERHEAD: usize = 16;
+
+pub trait Remembered: Any + Send + Sync {
+    /// Its memory, as a number of ops.
+    fn size(&self) -> usize;
+}
+
+struct Memo {
+    entries: LruCache<(TypeId, Fingerprint), Entry, FxBuildHasher>,
+    size: usize,
+    /// How many entries have each size.
+    sizes: BTreeMap<usize, usize>,
+}
+
+struct Entry {
+    value: Arc<dyn Any + Send + Sync>,
+    size: usize,
+}
+
+static MEMO: LazyLock<Mutex<Memo>> = LazyLock::new(|| {
+    Mutex::new(Memo {
+        entries: LruCache::unbounded_with_hasher(FxBuildHasher),
+        size: 0,
+        sizes: BTreeMap::new(),
+    })
+});
+
+/// What `work_out` gave for this key before, or else gives now. The key must cover all that it depends on.
+#[inline]
+pub fn remembered<T: Remembered>(key: Fingerprint, work_out: impl FnOnce() -> T) -> Arc<T> {
+    let key = (TypeId::of::<T>(), key);
+    let known = MEMO.lock().entries.get(&key).map(|entry| entry.value.clone());
+    if let Some(known) = known {
+        return known.downcast().expect("its key names its type");
+    }
+    let value = Arc::new(work_out());
+    let evicted = MEMO.lock().insert(key, Entry { value: value.clone(), size: OVERHEAD + value.size() });
+    drop(evicted);
+    value
+}
+
+impl Memo {
+    /// Gives what it has evicted, to be dropped outside the lock.
+    fn insert(&mut self, key: (TypeId, Fingerprint), entry: Entry) -> Vec<Entry> {
+        if self.entries.contains(&key) {
+            return vec![entry];
+        }
+        self.size += entry.size;
+        *self.sizes.entry(entry.size).or_default() += 1;
+        self.entries.put(key, entry);
+        let mut evicted = Vec::new();
+        while self.size > self.capacity() {
+            let (_, oldest) = self.entries.pop_lru().expect("an empty memo has no size");
+            self.size -= oldest.size;
+            match self.sizes.get_mut(&oldest.size) {
+                Some(count @ 2..) => *count -= 1,
+                _ => _ = self.sizes.remove(&oldest.size),
+            }
+            evicted.push(oldest);
+        }
+        evicted
+    }
+
+    fn capacity(&self) -> usize {
+        let largest = self.sizes.last_key_value().map_or(0, |(&size, _)| size);
+        MIN_CAPACITY.max(CAPACITY_PER_LARGEST * largest)
+    }
+}
