@@ -40,7 +40,7 @@ impl<'a> Walk<'a> {
         let is_dry_run = trace::is_dry_run();
         for position in entries.rev() {
             let op = self.contents.op(position);
-            let maker = self.contents.array(op.results.start).node();
+            let maker = self.contents.array(op.results.start);
             let _site = is_dry_run.then(|| trace::attribute_to_maker(maker));
             match op.derivative {
                 Derivative::Of(kind) if kind.op.is_tuple() => self.through_tuple(&kind.op, &op),

@@ -42,17 +42,17 @@ pub fn value_and_grad<M: Module + ?Sized>(
     let mut count = 0;
     let mut digest = Digest::default();
     model.visit_mut(&mut Path::default(), &mut |path, tensor| {
-        if !tensor.is_watched() && tensor.is_pending() {
-            pending.push(tensor.clone());
-        }
         if path.trains(tensor) {
             shardings.extend(tensor.sharding().map(|sharding| (count, sharding)));
             tensor.lineage.identify();
             digest.add((path.name(), tensor.lineage.identity()));
             tape.watch_in_place(tensor);
             count += 1;
+        } else if !tensor.is_watched() && tensor.is_pending() {
+            pending.push(tensor.clone());
         }
     });
+    pending.extend(tape.pending_inputs());
     let parameters = Parameters::of(model, digest.fingerprint());
     // They stay pending if this fails, so the next evaluation reports the error.
     let _ = Tensor::evaluate(&pending, "value_and_grad");

@@ -21,8 +21,8 @@ impl Opened {
     #[track_caller]
     pub fn of(function: &Arc<Function>, operands: &[Tensor], is_watched: &[bool]) -> Opened {
         let body = &function.body;
-        let values =
-            trace::checked(Tensor::apply_tuple(Op::Call(function.clone()), &Vec::from_iter(operands)));
+        let kind = Kind::shared(&Op::Call(function.clone()), operands.iter().map(Tensor::kind));
+        let values = Tensor::apply_tuple_kind(kind, &Vec::from_iter(operands));
         let known: FxHashMap<Id, Tensor> = body.outputs.iter().copied().zip(values).collect();
         let mut known_results = FxHashMap::default();
         for (id, node) in body.iter() {

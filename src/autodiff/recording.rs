@@ -12,7 +12,7 @@ use super::backward::{Sums, Walk};
 use crate::ir::{Digest, Fingerprint};
 use crate::tensor::tape::Tape;
 use crate::tensor::taped::Contents;
-use crate::tensor::{Arguments, Macro, Tensor, TensorList, without_autocast};
+use crate::tensor::{Macro, Tensor, TensorList, without_autocast};
 use crate::trace;
 use crate::trace::memo::{Remembered, remembered};
 
@@ -134,13 +134,10 @@ impl Recording {
     ) -> Pulled {
         let key = Fingerprint::of(&(history.fingerprint(), &entries));
         let stretch = remembered(key, || self.trace_stretch(entries, count, sums));
-        let mut arguments = Arguments::with_capacity(stretch.takes.len() + stretch.reads.len());
-        for number in &stretch.takes {
-            arguments.push_of_known_type(sums.remove(number).expect("the key covers which there are"));
-        }
-        for &number in &stretch.reads {
-            arguments.push_of_known_type(self.contents.tensor(number));
-        }
+        let take = |number| sums.remove(number).expect("the key covers which there are");
+        let taken = Vec::from_iter(stretch.takes.iter().map(take));
+        let read = stretch.reads.iter().map(|&number| self.contents.operand(number));
+        let arguments = taken.iter().map(Tensor::as_argument).chain(read);
         Pulled { reached: stretch.gives.clone(), gradients: stretch.backward.apply(arguments).1 }
     }
 

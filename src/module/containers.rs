@@ -138,7 +138,7 @@ containers! {
     [M: Module] Vec<M> => |this, path, each| each!(this[..], path);
     [M: Module, const N: usize] [M; N] => |this, path, each| each!(this[..], path);
     [M: Module] [M] => |this, path, each| for (position, inner) in (0..).zip(this) {
-        path.enter(position, |path| each!(inner, path));
+        path.enter_position(position, |path| each!(inner, path));
     }, |structure| structure.note(this.len());
     [K: Display, M: Module] BTreeMap<K, M> => |this, path, each| for (key, inner) in this {
         path.enter(key, |path| each!(inner, path));
@@ -151,7 +151,7 @@ macro_rules! tuples {
     ($(($($module:ident $field:tt),*))*) => {
         containers! {$(
             [$($module: Module),*] ($($module,)*) => |this, path, each| {
-                $(path.enter($field, |path| each!(this.$field, path));)*
+                $(path.enter_position($field, |path| each!(this.$field, path));)*
             };
         )*}
     };

@@ -96,6 +96,12 @@ impl Path {
         self.enter_with(|name| name.push_str(field.strip_prefix("r#").unwrap_or(field)), visit);
     }
 
+    /// As [`enter`](Path::enter), without the cost of a formatter.
+    #[inline]
+    fn enter_position(&mut self, position: usize, visit: impl FnOnce(&mut Path)) {
+        self.enter_with(|name| name.push_str(itoa::Buffer::new().format(position)), visit);
+    }
+
     #[inline]
     fn enter_with(&mut self, append: impl FnOnce(&mut String), visit: impl FnOnce(&mut Path)) {
         let len = self.name.len();

@@ -1,8 +1,9 @@
 //! Convolution layers.
 
 use super::{for_input, init, optional_for_input};
+use crate::ir::Fingerprint;
 use crate::module::{Module, Path, Structure};
-use crate::tensor::{Autocast, ConvOptions, Tensor};
+use crate::tensor::{Autocast, ConvOptions, Tensor, one_op};
 
 /// A convolution over as many spatial axes as its kernel has: PyTorch's `Conv1d`, `Conv2d`, `Conv3d` and
 /// their transposes.
@@ -94,15 +95,21 @@ impl Conv {
     /// From `[batch, inputs, spatial..]` to `[batch, outputs, spatial..]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        if let Some([x]) = Autocast::Half.cast([x]) {
-            return self.forward(&x);
-        }
-        let (weight, bias) =
-            (for_input("Conv", &self.weight, x), optional_for_input("Conv", self.bias.as_ref(), x));
-        if self.is_transposed {
-            x.conv_transpose(&weight, bias.as_ref(), &self.options)
-        } else {
-            x.conv(&weight, bias.as_ref(), &self.options)
-        }
+        let Conv { options, is_transposed, .. } = self;
+        one_op!(
+            (Fingerprint::of(options), is_transposed),
+            [x, weight = self.weight],
+            [bias = self.bias.as_ref()],
+            {
+                let x = &Autocast::Half.apply(x);
+                let weight = for_input("Conv", weight, x);
+                let bias = optional_for_input("Conv", bias, x);
+                if *is_transposed {
+                    x.conv_transpose(&weight, bias.as_ref(), options)
+                } else {
+                    x.conv(&weight, bias.as_ref(), options)
+                }
+            }
+        )
     }
 }

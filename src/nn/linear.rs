@@ -2,7 +2,7 @@
 
 use super::{for_input, init, optional_for_input};
 use crate::module;
-use crate::tensor::{Autocast, Tensor};
+use crate::tensor::{Autocast, Tensor, one_op};
 
 module! {
     /// `y = x @ weight.T + bias`
@@ -32,10 +32,9 @@ impl Linear {
     /// From `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        if let Some([x]) = Autocast::Half.cast([x]) {
-            return self.forward(&x);
-        }
-        let weight = for_input("Linear", &self.weight, x);
-        x.linear(&weight, optional_for_input("Linear", self.bias.as_ref(), x).as_ref())
+        one_op!((), [x, weight = self.weight], [bias = self.bias.as_ref()], {
+            let x = &Autocast::Half.apply(x);
+            x.linear(&for_input("Linear", weight, x), optional_for_input("Linear", bias, x).as_ref())
+        })
     }
 }

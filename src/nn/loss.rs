@@ -1,7 +1,7 @@
 //! Losses that are plain functions.
 
 use crate::ir::Requirement;
-use crate::tensor::{Tensor, composite, lit, require};
+use crate::tensor::{Tensor, composite, lit, one_op, require};
 use crate::types::Axes;
 use crate::types::DType;
 
@@ -49,15 +49,19 @@ fn difference(input: &Tensor, target: &Tensor) -> Tensor {
 /// The squared error.
 #[track_caller]
 pub fn mse_loss(input: &Tensor, target: &Tensor, reduction: Reduction) -> Tensor {
-    require_same_shape("mse_loss", input, target);
-    reduction.apply(difference(input, target).square())
+    one_op!((reduction), [input, target], [], {
+        require_same_shape("mse_loss", input, target);
+        reduction.apply(difference(input, target).square())
+    })
 }
 
 /// The absolute error.
 #[track_caller]
 pub fn l1_loss(input: &Tensor, target: &Tensor, reduction: Reduction) -> Tensor {
-    require_same_shape("l1_loss", input, target);
-    reduction.apply(difference(input, target).abs())
+    one_op!((reduction), [input, target], [], {
+        require_same_shape("l1_loss", input, target);
+        reduction.apply(difference(input, target).abs())
+    })
 }
 
 /// Half the squared error up to `delta`, and linear beyond it.

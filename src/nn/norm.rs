@@ -2,7 +2,7 @@
 
 use super::{Frozen, Training, for_input};
 use crate::module;
-use crate::tensor::{Autocast, Ints, Tensor, lit, require};
+use crate::tensor::{Autocast, Ints, Tensor, lit, one_op, require};
 use crate::types::Axes;
 
 module! {
@@ -89,16 +89,15 @@ impl LayerNorm {
     /// Keeps the shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        if let Some([x]) = Autocast::F32.cast([x]) {
-            return self.forward(&x);
-        }
-        let wide = x.widened();
-        let mut y =
-            wide.layer_norm(self.weight.shape(), self.eps) * for_input("LayerNorm", &self.weight, &wide);
-        if let Some(bias) = &self.bias {
-            y += for_input("LayerNorm", bias, &wide);
-        }
-        y.cast(x.dtype())
+        one_op!((), [x, weight = self.weight, eps = x.setting(self.eps)], [bias = self.bias.as_ref()], {
+            let x = &Autocast::F32.apply(x);
+            let wide = x.widened();
+            let mut y = wide.layer_normalized(weight.shape(), eps) * for_input("LayerNorm", weight, &wide);
+            if let Some(bias) = bias {
+                y += for_input("LayerNorm", bias, &wide);
+            }
+            y.cast(x.dtype())
+        })
     }
 }
 
@@ -112,12 +111,11 @@ impl RmsNorm {
     /// Keeps the shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        if let Some([x]) = Autocast::F32.cast([x]) {
-            return self.forward(&x);
-        }
-        let wide = x.widened();
-        (wide.rms_norm(self.weight.shape(), self.eps) * for_input("RmsNorm", &self.weight, &wide))
-            .cast(x.dtype())
+        one_op!((), [x, weight = self.weight, eps = x.setting(self.eps)], [], {
+            let x = &Autocast::F32.apply(x);
+            let wide = x.widened();
+            (wide.rms_normalized(weight.shape(), eps) * for_input("RmsNorm", weight, &wide)).cast(x.dtype())
+        })
     }
 }
 
@@ -135,13 +133,13 @@ impl GroupNorm {
     /// For `[batch, channels, ..]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        if let Some([x]) = Autocast::F32.cast([x]) {
-            return self.forward(&x);
-        }
-        let wide = x.widened();
-        let weight = for_channels("GroupNorm", &self.weight, &wide).broadcast_to(&x.shape()[..2]);
-        let bias = for_channels("GroupNorm", &self.bias, &wide).broadcast_to(&x.shape()[..2]);
-        wide.standardized_in_groups(self.groups, self.eps).affine([&wide, &weight, &bias]).cast(x.dtype())
+        one_op!((self.groups), [x, weight = self.weight, bias = self.bias, eps = x.setting(self.eps)], [], {
+            let x = &Autocast::F32.apply(x);
+            let wide = x.widened();
+            let weight = for_channels("GroupNorm", weight, &wide).broadcast_to(&x.shape()[..2]);
+            let bias = for_channels("GroupNorm", bias, &wide).broadcast_to(&x.shape()[..2]);
+            wide.standardized_in_groups(self.groups, eps).affine([&wide, &weight, &bias]).cast(x.dtype())
+        })
     }
 }
 
@@ -164,36 +162,59 @@ impl BatchNorm {
     /// For `[batch, channels, ..]`. In training it uses the batch's statistics and updates the running ones.
     #[track_caller]
     pub fn forward(&mut self, x: &Tensor) -> Tensor {
-        let wide = x.widened();
         if self.training.0 {
-            return self.normalize_batch(&wide).cast(x.dtype());
+            return self.normalize_batch(x);
         }
-        let (weight, bias) =
-            (per_channel("BatchNorm", &self.weight, &wide), per_channel("BatchNorm", &self.bias, &wide));
-        let scale = (self.running_var.cast(wide.dtype()) + self.eps).rsqrt();
-        let normalized = (&wide - per_channel("BatchNorm", &self.running_mean.cast(wide.dtype()), &wide))
-            * per_channel("BatchNorm", &scale, &wide);
-        (normalized * weight + bias).cast(x.dtype())
+        let BatchNorm { weight, bias, running_mean: Frozen(mean), running_var: Frozen(variance), .. } =
+            &*self;
+        one_op!((), [x, weight, bias, mean, variance, eps = x.setting(self.eps)], [], {
+            let wide = x.widened();
+            let weight = per_channel("BatchNorm", weight, &wide);
+            let bias = per_channel("BatchNorm", bias, &wide);
+            let scale = (variance.cast(wide.dtype()) + eps).rsqrt();
+            let normalized = (&wide - per_channel("BatchNorm", &mean.cast(wide.dtype()), &wide))
+                * per_channel("BatchNorm", &scale, &wide);
+            (normalized * weight + bias).cast(x.dtype())
+        })
     }
 
     #[track_caller]
     fn normalize_batch(&mut self, x: &Tensor) -> Tensor {
-        let (weight, bias) =
-            (for_channels("BatchNorm", &self.weight, x), for_channels("BatchNorm", &self.bias, x));
-        let axes = Axes::from([1]).complement(x.rank());
-        let count = x.count(axes);
-        require!(count != 1.0, [x], "BatchNorm: training needs more than one value for each channel");
-        let batch = x.standardized(axes, self.eps);
-        if count > 0.0 {
-            let unbiased = batch.variance.detach() * lit(count / (count - 1.0));
-            for (running, observed) in
-                [(&mut self.running_mean.0, batch.mean.detach()), (&mut self.running_var.0, unbiased)]
-            {
-                *running = running.rounded_once(|old| old * (1.0 - self.momentum) + observed * self.momentum);
-            }
-        }
-        self.num_batches_tracked.0 += lit(1);
-        batch.affine([x, &weight, &bias])
+        let BatchNorm { weight, bias, running_mean: Frozen(mean), running_var: Frozen(variance), .. } =
+            &*self;
+        let batches = &self.num_batches_tracked.0;
+        let eps = x.setting(self.eps);
+        let kept = x.setting(1.0 - self.momentum);
+        let added = x.setting(self.momentum);
+        let [y, mean, variance, batches] =
+            one_op!((), [x, weight, bias, mean, variance, batches, eps, kept, added], [], {
+                let wide = &x.widened();
+                let weight = for_channels("BatchNorm", weight, wide);
+                let bias = for_channels("BatchNorm", bias, wide);
+                let axes = Axes::from([1]).complement(x.rank());
+                let count = x.count(axes);
+                require!(
+                    count != 1.0,
+                    [wide],
+                    "BatchNorm: training needs more than one value for each channel"
+                );
+                let batch = wide.standardized(axes, eps);
+                let blend = |running: &Tensor, observed: Tensor| {
+                    running.rounded_once(|old| old * kept + observed * added)
+                };
+                let [mean, variance] = if count > 0.0 {
+                    let unbiased = batch.variance.detach() * lit(count / (count - 1.0));
+                    [blend(mean, batch.mean.detach()), blend(variance, unbiased)]
+                } else {
+                    [mean.clone(), variance.clone()]
+                };
+                let batches = batches + lit(1);
+                [batch.affine([wide, &weight, &bias]).cast(x.dtype()), mean, variance, batches]
+            });
+        self.running_mean.0 = mean;
+        self.running_var.0 = variance;
+        self.num_batches_tracked.0 = batches;
+        y
     }
 }
 

@@ -17,6 +17,7 @@ use crate::autodiff::{Gradients, Owners};
 use crate::ir::{Digest, Fingerprint};
 use crate::module::{Module, Path};
 use crate::tensor::{Arguments, Macro, Tensor, TensorList};
+use crate::trace::Handle;
 
 /// An optimizer's settings, as far as they decide what is done to each parameter.
 #[derive(Clone, Debug, PartialEq)]
@@ -173,13 +174,15 @@ impl<R: Rule> Streak<R> {
             Macro::call(key, arguments, numbers, tasks.len(), |x| update_all(rule, tasks, &settings, x));
         self.length += 1;
 
+        let mut old = Vec::with_capacity(updated.len());
         let mut updated = updated.into_iter();
         let mut is_updated = is_updated.iter();
         model.visit_mut(&mut Path::default(), &mut |_, parameter| {
             if is_updated.next() == Some(&true) {
-                parameter.move_on_to(updated.next().expect("each task gives a parameter"));
+                old.push(parameter.move_on_to(updated.next().expect("each task gives a parameter")));
             }
         });
+        Handle::drop_all(old);
     }
 
     /// Gives the ledger its state back.

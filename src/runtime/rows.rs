@@ -27,21 +27,16 @@ pub enum Output {
 impl Rows {
     /// A buffer that holds the row in the caller's place.
     pub fn take(&self, row: RowOf) -> Buffer {
-        let buffer = self.0[row.stack as usize].hold(row.index as usize);
-        self.release(row);
-        buffer
+        self.0[row.stack as usize].take_over(row.index as usize)
     }
 
-    #[inline]
-    pub fn release(&self, row: RowOf) {
-        let stack = &self.0[row.stack as usize];
-        stack.release(&mut stack.state.lock(), row.index as usize);
-    }
-
-    /// As [`release`](Rows::release) on each, but locks each stack once.
     pub fn release_all(&self, rows: &[RowOf]) {
         if rows.len() <= self.0.len() {
-            return rows.iter().for_each(|&row| self.release(row));
+            for &RowOf { stack, index } in rows {
+                let stack = &self.0[stack as usize];
+                stack.release(&mut stack.state.lock(), index as usize);
+            }
+            return;
         }
         let mut states = Vec::from_iter(self.0.iter().map(|stack| stack.state.lock()));
         for &RowOf { stack, index } in rows {
@@ -106,26 +101,31 @@ impl FromIterator<Buffer> for Inputs {
 }
 
 impl Inputs {
-    pub fn with_capacity(count: usize) -> Inputs {
-        Inputs { list: Vec::with_capacity(count), sources: Vec::new() }
+    /// Each must then be set.
+    pub fn blank(count: usize) -> Inputs {
+        Inputs { list: std::iter::repeat_with(|| None).take(count).collect(), sources: Vec::new() }
     }
 
-    #[inline]
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.list.len()
     }
 
     #[inline]
-    pub fn push(&mut self, buffer: Buffer) {
-        self.list.push(Some(Input::Buffer(buffer)));
+    pub fn set(&mut self, number: usize, buffer: Buffer) {
+        self.list[number] = Some(Input::Buffer(buffer));
     }
 
-    #[inline]
-    pub fn push_row(&mut self, rows: &Rows, row: RowOf) {
+    /// Returns what [`set_row`](Inputs::set_row) is to call them.
+    pub fn add_source(&mut self, rows: &Rows) -> u32 {
         if !self.sources.last().is_some_and(|last| Arc::ptr_eq(&last.0, &rows.0)) {
             self.sources.push(rows.clone());
         }
-        self.list.push(Some(Input::Row { source: self.sources.len() as u32 - 1, row }));
+        self.sources.len() as u32 - 1
+    }
+
+    #[inline]
+    pub fn set_row(&mut self, number: usize, source: u32, row: RowOf) {
+        self.list[number] = Some(Input::Row { source, row });
     }
 
     /// The input with this number, unless it has been taken.

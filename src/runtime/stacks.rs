@@ -52,6 +52,11 @@ impl Stack {
     /// A buffer that holds a row which is in use.
     pub fn hold(self: &Arc<Stack>, index: usize) -> Buffer {
         self.state.lock().holders[index] += 1;
+        self.take_over(index)
+    }
+
+    /// A buffer that holds a row in the caller's place.
+    pub fn take_over(self: &Arc<Stack>, index: usize) -> Buffer {
         Buffer::new(Box::new(Row { stack: self.clone(), index }), self.device, 0, &self.owner.gauge)
     }
 
@@ -137,8 +142,7 @@ impl Stacks {
     /// A buffer for each row.
     pub fn rows_of(&self, whole: Buffer, ty: &Type) -> Vec<Buffer> {
         let stack = self.stack(whole, ty, vec![1; ty.shape[0]]);
-        let row = |index| Box::new(Row { stack: stack.clone(), index });
-        (0..ty.shape[0]).map(|index| Buffer::new(row(index), stack.device, 0, &self.gauge)).collect()
+        (0..ty.shape[0]).map(|index| stack.take_over(index)).collect()
     }
 
     /// Those of which few rows are still in use, each only once.

@@ -8,7 +8,7 @@ use crate::ir::{Conv, Numerics, Op, Window};
 use crate::types::Shape;
 
 /// How a kernel moves over its input. Each option takes one value for all spatial axes, or one for each.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct ConvOptions {
     stride: IntList,
     /// `None` keeps the size.

@@ -5,11 +5,9 @@ use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use parking_lot::Mutex;
-
 use super::lineage::Lineage;
 use crate::ir::Digest;
-use crate::trace::{Handle, Kind};
+use crate::trace::{Handle, Kind, QuickLock};
 use crate::types::{DType, Type};
 
 /// An immutable array whose value is computed when it is needed. Cloning one is cheap and shares the value.
@@ -27,26 +25,33 @@ pub struct Tensor {
 
 #[derive(Clone)]
 pub struct Mark {
-    pub log: &'static Log,
-    /// Which use of that log the tape is.
+    pub reel: &'static Reel,
+    /// Which use of that reel the tape is.
     pub turn: u32,
     /// The tensor's number on the tape.
     pub number: u32,
     pub next: Option<Arc<Mark>>,
 }
 
-/// Where a tape keeps its entries. Logs are reused and never freed, so a mark needs no reference count.
+/// A borrowed tensor, or list of tensors, with no lineage.
+#[derive(Clone, Copy)]
+pub struct Argument<'a> {
+    pub(super) handle: &'a Handle,
+    pub(super) marks: Option<&'a Mark>,
+}
+
+/// Where a tape keeps its entries. Reels are reused and never freed, so a mark needs no reference count.
 #[derive(Default)]
-pub struct Log {
-    /// Counts the tapes that have been closed on this log.
+pub struct Reel {
+    /// Counts the tapes that have been closed on this reel.
     pub closed: AtomicU32,
     /// The id of the body that was being recorded when its tape opened.
     pub frame: AtomicU64,
-    pub contents: Mutex<Contents>,
+    pub contents: QuickLock<Contents>,
 }
 
 /// No user's code runs while it is locked.
-impl RefUnwindSafe for Log {}
+impl RefUnwindSafe for Reel {}
 
 /// The ops on a tape, and the arrays that they read and give. Those are known by their numbers.
 #[derive(Default)]
@@ -61,8 +66,6 @@ pub struct Contents {
     pub(super) operands: Vec<u32>,
     /// Covers all that decides what a walk over the tape records.
     pub(super) digest: Digest,
-    /// Tells tapes apart that were recorded by different lines.
-    pub(super) sites: usize,
     /// The entries that only real tensors can be given to: a user's rules, and collectives.
     pub(super) effects: Vec<usize>,
 }
@@ -75,9 +78,9 @@ pub(super) struct Entry {
 
 #[derive(Clone)]
 pub enum Rule {
-    /// That of the op which made the results.
+    /// That of the op which made the one result.
     OfMaker,
-    /// That of this op, which would give the same results.
+    /// That of this op, which gives the same results.
     Of(Arc<Kind>),
     /// The user's.
     Custom(Arc<Backward>),
@@ -130,12 +133,12 @@ impl Tensor {
         *self = Tensor { lineage: std::mem::take(&mut self.lineage), ..value };
     }
 
-    /// As [`assign`](Tensor::assign), for an update that is known to keep the type.
+    /// As [`assign`](Tensor::assign), for an update that is known to keep the type. Gives the old value.
     #[inline]
-    pub(crate) fn move_on_to(&mut self, updated: Tensor) {
-        self.handle = updated.handle;
+    pub(crate) fn move_on_to(&mut self, updated: Tensor) -> Handle {
         self.marks = updated.marks;
         self.lineage.updates = self.lineage.updates.saturating_add(1);
+        std::mem::replace(&mut self.handle, updated.handle)
     }
 
     /// The same value, as one that no parameter went into. It keeps none alive, and leaves one that it is added to itself.
@@ -144,8 +147,8 @@ impl Tensor {
     }
 
     #[inline]
-    pub(crate) fn clone_without_lineage(&self) -> Tensor {
-        Tensor { handle: self.handle.clone(), marks: self.marks.clone(), lineage: Lineage::default() }
+    pub(crate) fn as_argument(&self) -> Argument<'_> {
+        Argument { handle: &self.handle, marks: self.marks.as_ref() }
     }
 
     #[inline]

@@ -40,7 +40,9 @@ impl TensorList {
     }
 
     fn handed_out(&self) -> Vec<Tensor> {
-        self.list.as_ref().map_or(Vec::new(), |list| list.handles().map(Tensor::plain).collect())
+        self.list
+            .as_ref()
+            .map_or(Vec::new(), |list| list.as_operand().arrays().into_iter().map(Tensor::plain).collect())
     }
 
     /// Stands for their types.

@@ -7,7 +7,7 @@
 use std::hash::Hash;
 use std::sync::Arc;
 
-use super::handle::Mark;
+use super::handle::{Argument, Mark};
 use super::lineage::Lineage;
 use super::taped::Rule;
 use super::{Tensor, TensorList, Traced, tape, without_autocast};
@@ -21,38 +21,36 @@ use crate::types::{Axes, Site, Type};
 pub struct Arguments {
     /// Some may be lists.
     handles: Vec<Handle>,
-    /// Of those that a tape watches, by position.
-    marks: Vec<(usize, Mark)>,
+    /// Of each up to the last that a tape watches.
+    marks: Vec<Option<Mark>>,
     types: Digest,
 }
 
 impl Arguments {
     pub fn with_capacity(count: usize) -> Arguments {
-        Arguments { handles: Vec::with_capacity(count), ..Arguments::default() }
+        Arguments { handles: Vec::with_capacity(count), marks: Vec::new(), types: Digest::default() }
     }
 
     #[inline]
     pub fn push(&mut self, tensor: &Tensor) {
         self.types.add(tensor.kind().type_key);
-        self.push_of_known_type(tensor.clone_without_lineage());
+        self.push_of_known_type(tensor);
     }
 
-    /// For a caller whose key covers the type.
     #[inline]
-    pub fn push_of_known_type(&mut self, tensor: Tensor) {
+    fn push_of_known_type(&mut self, tensor: &Tensor) {
         if tensor.is_watched() {
-            self.marks.extend(tensor.marks.map(|marks| (self.handles.len(), marks)));
+            self.marks.resize(self.handles.len(), None);
+            self.marks.push(tensor.marks.clone());
         }
-        self.handles.push(tensor.handle);
+        self.handles.push(tensor.handle.clone());
     }
 
     pub fn extend(&mut self, tensors: &TensorList) {
         self.types.add(tensors.types_key());
         match &tensors.list {
-            Some(list) => self.handles.push(list.to_operand()),
-            None => {
-                tensors.as_slice().iter().for_each(|it| self.push_of_known_type(it.clone_without_lineage()))
-            }
+            Some(list) => self.handles.push(list.as_operand().clone()),
+            None => tensors.as_slice().iter().for_each(|tensor| self.push_of_known_type(tensor)),
         }
     }
 
@@ -60,16 +58,29 @@ impl Arguments {
         self.types.fingerprint()
     }
 
-    fn tensors(&self) -> Vec<Tensor> {
-        let mut marks = self.marks.iter().peekable();
-        let mut tensors = Vec::with_capacity(self.handles.len());
-        for (position, handle) in self.handles.iter().enumerate() {
-            let marks = marks.next_if(|(marked, _)| *marked == position).map(|(_, marks)| marks);
-            let tensor = |handle| Tensor { handle, marks: marks.cloned(), lineage: Lineage::default() };
-            tensors.extend(handle.arrays().into_iter().map(tensor));
-        }
-        tensors
+    fn iter(&self) -> impl Iterator<Item = Argument<'_>> + Clone {
+        let marks = |position: usize| self.marks.get(position).and_then(Option::as_ref);
+        self.handles
+            .iter()
+            .enumerate()
+            .map(move |(position, handle)| Argument { handle, marks: marks(position) })
     }
+}
+
+impl Drop for Arguments {
+    fn drop(&mut self) {
+        Handle::drop_all(std::mem::take(&mut self.handles));
+    }
+}
+
+/// With each list as its tensors.
+fn tensors_of<'a>(arguments: impl Iterator<Item = Argument<'a>>) -> Vec<Tensor> {
+    let mut tensors = Vec::new();
+    for Argument { handle, marks } in arguments {
+        let tensor = |handle| Tensor { handle, marks: marks.cloned(), lineage: Lineage::default() };
+        tensors.extend(handle.arrays().into_iter().map(tensor));
+    }
+    tensors
 }
 
 /// What a macro gives: some tensors one by one, and the rest as a list.
@@ -104,7 +115,7 @@ impl Macro {
     ) -> Results {
         let _site = trace::attribute_to_caller();
         let all = |arguments: &Arguments| {
-            Vec::from_iter(arguments.tensors().into_iter().chain((0..optional_count).map(optional)))
+            Vec::from_iter(tensors_of(arguments.iter()).into_iter().chain((0..optional_count).map(optional)))
         };
         let Some(key) = key.filter(|_| !trace::is_tracing()) else {
             let _own_dtypes = without_autocast();
@@ -118,9 +129,9 @@ impl Macro {
             Macro::trace(&types, types.len() - optional_count, separate, false, body)
         });
         for &number in &traced.reads {
-            arguments.push_of_known_type(optional(number as usize));
+            arguments.push_of_known_type(&optional(number as usize));
         }
-        traced.apply(arguments)
+        traced.apply(arguments.iter())
     }
 
     /// The parameters from `first_optional` on are left out unless the body reads them.
@@ -156,17 +167,19 @@ impl Macro {
 
     /// The arguments end with the optional ones that it reads.
     #[track_caller]
-    pub fn apply(&self, mut arguments: Arguments) -> Results {
+    pub fn apply<'a>(&self, arguments: impl Iterator<Item = Argument<'a>> + Clone) -> Results {
         let Some(kind) = &self.kind else { return Results::default() };
-        arguments.handles.extend(self.constants.iter().map(|constant| constant.handle.clone()));
-        arguments.handles.extend(self.numbers.iter().map(|(bits, ty)| trace::scalar(*bits, ty.clone())));
-        let watched = (!arguments.marks.is_empty()).then(|| arguments.tensors());
-        let (separate, list) = trace::record_results(kind.clone(), arguments.handles);
+        let numbers = Vec::from_iter(self.numbers.iter().map(|(bits, ty)| Tensor::splat(*bits, ty.clone())));
+        let own = self.constants.iter().chain(&numbers).map(Tensor::as_argument);
+        let operands = arguments.map(|it| -> Argument { it }).chain(own);
+        let is_watched = operands.clone().any(|it| it.marks.is_some_and(Mark::has_open_tape));
+        let watched = is_watched.then(|| tensors_of(operands.clone()));
+        let (separate, list) = trace::record_results(kind.clone(), operands.map(|it| it.handle));
         let mut results = Vec::from_iter(separate.into_iter().map(Tensor::plain));
         let Some(operands) = watched else { return (results, TensorList::of(list)) };
         // A mark is part of a tensor, so each needs its own.
         results.extend(TensorList::of(list).into_vec());
-        tape::record(Rule::OfMaker, &Vec::from_iter(&operands), &mut results);
+        tape::record(Rule::Of(kind.clone()), &Vec::from_iter(&operands), &mut results);
         let listed = results.split_off(kind.first_listed);
         (results, listed.into())
     }
@@ -180,7 +193,7 @@ impl Remembered for Macro {
 
 /// The traced graph as [`Function::MACRO`] wants it. Its parameters are the inputs that `is_kept` chooses, and then the run-time
 /// scalars, which it also gives. So it does the line of each node.
-fn as_function_body(
+pub(super) fn as_function_body(
     Traced { graph, scalars, sites, .. }: &Traced,
     is_kept: impl Fn(usize, Id) -> bool,
 ) -> (Graph, Vec<(u64, Type)>, PerNode<Site>) {

@@ -29,6 +29,7 @@ mod matmul;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod normalize;
+pub(crate) mod one_op;
 mod operand;
 mod operators;
 mod pool;
@@ -64,6 +65,7 @@ pub use index::{Index, Indices};
 pub use join::Padding;
 pub(crate) use list::TensorList;
 pub(crate) use macros::{Arguments, Macro, NO_OPTIONAL};
+pub(crate) use one_op::one_op;
 pub use operand::Operand;
 pub(crate) use operand::{broadcast_shapes, lit};
 pub use pool::PoolOptions;

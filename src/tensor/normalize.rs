@@ -1,7 +1,7 @@
 //! Normalisation without the learned scale and shift, which the layers add.
 
 use super::{Autocast, Ints, Tensor, composite, lit, require};
-use crate::types::Axes;
+use crate::types::{Axes, DType};
 
 /// The result of [`Tensor::standardized`], in at least `f32`.
 pub struct Standardized {
@@ -44,34 +44,46 @@ impl Tensor {
     /// Gives mean 0 and variance 1 over the last axes, which must have the sizes `shape`.
     #[track_caller]
     pub fn layer_norm(&self, shape: impl Ints, eps: f64) -> Tensor {
-        if let Some([x]) = Autocast::F32.cast([self]) {
-            return x.layer_norm(shape, eps);
-        }
-        self.standardized(self.last_axes("layer_norm", &shape.list()), eps).values.cast(self.dtype())
+        let x = Autocast::F32.apply(self);
+        x.layer_normalized(shape, &x.setting(eps)).cast(x.dtype())
     }
 
     /// Divides by the root mean square over the last axes, which must have the sizes `shape`.
     #[track_caller]
     pub fn rms_norm(&self, shape: impl Ints, eps: f64) -> Tensor {
-        if let Some([x]) = Autocast::F32.cast([self]) {
-            return x.rms_norm(shape, eps);
-        }
-        let (axes, x) = (self.last_axes("rms_norm", &shape.list()), self.widened());
-        (&x * inverse_root(&(x.square().averaged(axes) + eps)).spread(axes, x.shape())).cast(self.dtype())
+        let x = Autocast::F32.apply(self);
+        x.rms_normalized(shape, &x.setting(eps)).cast(x.dtype())
     }
 
     /// For `[batch, channels, ..]`, gives mean 0 and variance 1 within each of `groups` runs of channels.
     #[track_caller]
     pub fn group_norm(&self, groups: usize, eps: f64) -> Tensor {
-        if let Some([x]) = Autocast::F32.cast([self]) {
-            return x.group_norm(groups, eps);
-        }
-        self.standardized_in_groups(groups, eps).values.cast(self.dtype())
+        let x = Autocast::F32.apply(self);
+        x.standardized_in_groups(groups, &x.setting(eps)).values.cast(x.dtype())
+    }
+
+    /// A number as a run-time scalar, in the dtype of this tensor's statistics.
+    #[track_caller]
+    pub(crate) fn setting(&self, number: f64) -> Tensor {
+        Tensor::run_time_scalar(number, if self.dtype() == DType::F64 { DType::F64 } else { DType::F32 })
+    }
+
+    /// In at least `f32`.
+    #[track_caller]
+    pub(crate) fn layer_normalized(&self, shape: impl Ints, eps: &Tensor) -> Tensor {
+        self.standardized(self.last_axes("layer_norm", &shape.list()), eps).values
+    }
+
+    /// In at least `f32`.
+    #[track_caller]
+    pub(crate) fn rms_normalized(&self, shape: impl Ints, eps: &Tensor) -> Tensor {
+        let (axes, x) = (self.last_axes("rms_norm", &shape.list()), self.widened());
+        &x * inverse_root(&(x.square().averaged(axes) + eps)).spread(axes, x.shape())
     }
 
     /// Its statistics are `[batch, channels]`.
     #[track_caller]
-    pub(crate) fn standardized_in_groups(&self, groups: usize, eps: f64) -> Standardized {
+    pub(crate) fn standardized_in_groups(&self, groups: usize, eps: &Tensor) -> Standardized {
         self.require_float("group_norm");
         let divides = self.rank() >= 2 && groups > 0 && self.shape()[1].is_multiple_of(groups);
         require!(divides, [self], "group_norm: axis 1 must divide into {groups} groups");
@@ -89,7 +101,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    pub(crate) fn standardized(&self, axes: Axes, eps: f64) -> Standardized {
+    pub(crate) fn standardized(&self, axes: Axes, eps: &Tensor) -> Standardized {
         self.standardized_in(1, axes, eps)
     }
 
@@ -105,7 +117,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn standardized_in(&self, group_size: usize, axes: Axes, eps: f64) -> Standardized {
+    fn standardized_in(&self, group_size: usize, axes: Axes, eps: &Tensor) -> Standardized {
         let x = self.widened();
         let pivot = x.pivot(axes).pooled(group_size, Tensor::pivot);
         let shifted = &x - pivot.spread(axes, x.shape());

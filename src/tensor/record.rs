@@ -46,7 +46,7 @@ impl Tensor {
     /// Whether this is a float in the body of a function, through which a gradient may be taken later.
     #[track_caller]
     pub(crate) fn is_traced(&self) -> bool {
-        trace::refuse_outside_its_body(self.handle.node());
+        trace::refuse_outside_its_body(&self.handle);
         self.dtype().is_float() && trace::is_tracing()
     }
 
@@ -81,9 +81,9 @@ impl Tensor {
 
     /// The operands are known to suit the kind.
     #[track_caller]
-    pub(super) fn apply_tuple_kind(kind: Arc<Kind>, x: &[&Tensor]) -> Vec<Tensor> {
-        taped!(x, Rule::OfMaker, {
-            let (results, _) = trace::record_results(kind, x.iter().map(|it| it.handle.clone()).collect());
+    pub(crate) fn apply_tuple_kind(kind: Arc<Kind>, x: &[&Tensor]) -> Vec<Tensor> {
+        taped!(x, Rule::Of(kind), {
+            let (results, _) = trace::record_results(kind.clone(), x.iter().map(|it| &it.handle));
             // Nothing says which operand a result comes from.
             let result = |handle| Tensor { handle, marks: None, lineage: Lineage::MIXED };
             Vec::from_iter(results.into_iter().map(result))

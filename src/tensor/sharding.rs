@@ -25,11 +25,8 @@ impl Tensor {
         if present.as_ref() == Some(sharding) || self.quantization().is_some() {
             return self.clone();
         }
-        let has_value = if trace::is_tracing() {
-            self.handle.node().is_data_made_in_a_body()
-        } else {
-            !self.is_pending()
-        };
+        let has_value =
+            if trace::is_tracing() { self.handle.is_data_made_in_a_body() } else { !self.is_pending() };
         if has_value && !self.is_watched() && present.is_none_or(|it| it.devices() != sharding.devices()) {
             self.moved(Some(sharding.clone()))
         } else {

@@ -12,46 +12,46 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use indexmap::IndexMap;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::handle::{Contents, Log, Mark, Rule, Tensor};
+use super::handle::{Contents, Mark, Reel, Rule, Tensor};
 use super::lineage::Lineage;
-use crate::trace::{self, context};
+use crate::trace::{self, QuickGuard, context};
 use crate::types::Type;
 
 /// Each tensor of an outer tape that a body has used, by its newest mark, and the placeholder that stands for it there.
-pub(super) type Imports = IndexMap<(*const Log, u32, u32), [Tensor; 2]>;
+pub(super) type Imports = IndexMap<(*const Reel, u32, u32), [Tensor; 2]>;
 
-static SPARE_LOGS: Mutex<Vec<&Log>> = Mutex::new(Vec::new());
+static SPARE_REELS: Mutex<Vec<&Reel>> = Mutex::new(Vec::new());
 
-/// One use of a log.
+/// One use of a reel.
 #[derive(Clone, Copy)]
 struct TapeId {
-    log: &'static Log,
+    reel: &'static Reel,
     turn: u32,
 }
 
 impl TapeId {
     #[inline]
     fn of(mark: &Mark) -> TapeId {
-        TapeId { log: mark.log, turn: mark.turn }
+        TapeId { reel: mark.reel, turn: mark.turn }
     }
 
     #[inline]
     fn is(self, other: TapeId) -> bool {
-        std::ptr::eq(self.log, other.log) && self.turn == other.turn
+        std::ptr::eq(self.reel, other.reel) && self.turn == other.turn
     }
 
     #[inline]
     fn is_open(self) -> bool {
-        self.log.closed.load(Relaxed) == self.turn
+        self.reel.closed.load(Relaxed) == self.turn
     }
 
     /// `None` once the tape is closed, which another thread may do at any time.
     #[inline]
-    fn contents(self) -> Option<MutexGuard<'static, Contents>> {
-        Some(self.log.contents.lock()).filter(|_| self.is_open())
+    fn contents(self) -> Option<QuickGuard<Contents>> {
+        Some(self.reel.contents.lock()).filter(|_| self.is_open())
     }
 
     #[inline]
@@ -75,9 +75,9 @@ pub struct Tape(TapeId);
 
 impl Default for Tape {
     fn default() -> Tape {
-        let log = SPARE_LOGS.lock().pop().unwrap_or_else(|| Box::leak(Box::default()));
-        log.frame.store(trace::frame_id(), Relaxed);
-        Tape(TapeId { log, turn: log.closed.load(Relaxed) })
+        let reel = SPARE_REELS.lock().pop().unwrap_or_else(|| Box::leak(Box::default()));
+        reel.frame.store(trace::frame_id(), Relaxed);
+        Tape(TapeId { reel, turn: reel.closed.load(Relaxed) })
     }
 }
 
@@ -103,6 +103,11 @@ impl Tape {
         input.mark(self.0, number);
     }
 
+    /// Those of the tensors that it has watched so far which are pending, and which no other tape watches.
+    pub fn pending_inputs(&self) -> Vec<Tensor> {
+        self.0.contents().expect("a tape is open until it is closed").pending()
+    }
+
     #[inline]
     pub fn number_of(&self, tensor: &Tensor) -> Option<u32> {
         self.0.number_of(tensor)
@@ -111,14 +116,14 @@ impl Tape {
     /// Stops recording, and returns what was recorded.
     pub fn close(&self) -> Option<Contents> {
         let mut contents = self.0.contents()?;
-        self.0.log.closed.fetch_add(1, Relaxed);
+        self.0.reel.closed.fetch_add(1, Relaxed);
         // The next tape is usually as long.
         let next = contents.like();
         let recorded = std::mem::replace(&mut *contents, next);
         drop(contents);
         // If its count wrapped round, old marks would pass for new ones.
         if self.0.turn + 1 < u32::MAX {
-            SPARE_LOGS.lock().push(self.0.log);
+            SPARE_REELS.lock().push(self.0.reel);
         }
         Some(recorded)
     }
@@ -163,16 +168,28 @@ pub(super) fn record(rule: Rule, operands: &[&Tensor], results: &mut [Tensor]) {
     }
 }
 
+impl Mark {
+    #[inline]
+    fn and_next(&self) -> impl Iterator<Item = &Mark> {
+        std::iter::successors(Some(self), |mark| mark.next.as_deref())
+    }
+
+    #[inline]
+    pub(super) fn has_open_tape(&self) -> bool {
+        self.and_next().any(|mark| TapeId::of(mark).is_open())
+    }
+}
+
 impl Tensor {
     /// Whether a gradient is being taken through this tensor.
     #[inline]
     pub(crate) fn is_watched(&self) -> bool {
-        self.open_marks().next().is_some()
+        self.marks.as_ref().is_some_and(Mark::has_open_tape)
     }
 
     /// Whether both are one value, with the same gradients being taken through it.
     pub(crate) fn is(&self, other: &Tensor) -> bool {
-        let id = |mark: &Mark| (std::ptr::from_ref(mark.log), mark.number);
+        let id = |mark: &Mark| (std::ptr::from_ref(mark.reel), mark.number);
         self.handle.id() == other.handle.id() && self.open_marks().map(id).eq(other.open_marks().map(id))
     }
 
@@ -180,8 +197,8 @@ impl Tensor {
     pub(crate) fn imported(&self) -> Tensor {
         let frame = trace::frame_id();
         let is_outside =
-            |_: &&Mark| frame != 0 && self.open_marks().any(|it| it.log.frame.load(Relaxed) != frame);
-        let Some(&Mark { log, turn, number, .. }) = self.marks.as_ref().filter(is_outside) else {
+            |_: &&Mark| frame != 0 && self.open_marks().any(|it| it.reel.frame.load(Relaxed) != frame);
+        let Some(&Mark { reel, turn, number, .. }) = self.marks.as_ref().filter(is_outside) else {
             return self.clone();
         };
         let fresh = Tensor::placeholder(self.ty(), "a tensor in a traced function");
@@ -191,7 +208,7 @@ impl Tensor {
                 .get_or_insert_with(|| Box::new(Imports::new()))
                 .downcast_mut()
                 .expect("only this sets them");
-            imports.entry((log, turn, number)).or_insert_with(|| [self.clone(), fresh])[1].clone()
+            imports.entry((reel, turn, number)).or_insert_with(|| [self.clone(), fresh])[1].clone()
         })
     }
 
@@ -211,7 +228,7 @@ impl Tensor {
     }
 
     #[inline]
-    fn mark(&mut self, TapeId { log, turn }: TapeId, number: u32) {
-        self.marks = Some(Mark { log, turn, number, next: self.marks.take().map(Arc::new) });
+    fn mark(&mut self, TapeId { reel, turn }: TapeId, number: u32) {
+        self.marks = Some(Mark { reel, turn, number, next: self.marks.take().map(Arc::new) });
     }
 }

@@ -5,10 +5,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::handle::Argument;
 use super::handle::{Backward, Entry, Mark};
 pub use super::handle::{Contents, Rule};
 use super::{Tensor, lineage::Lineage};
-use crate::ir::Fingerprint;
+use crate::ir::{Digest, Fingerprint};
 use crate::trace::{Handle, Kind};
 
 /// An entry, as a walk reads it.
@@ -33,7 +34,8 @@ impl Contents {
             marks: Vec::with_capacity(self.marks.len()),
             entries: Vec::with_capacity(self.entries.len()),
             operands: Vec::with_capacity(self.operands.len()),
-            ..Contents::default()
+            digest: Digest::default(),
+            effects: Vec::new(),
         }
     }
 
@@ -65,8 +67,7 @@ impl Contents {
     /// Adds an op, and returns the number of its first result. The results that are floats are watched.
     #[inline]
     pub fn push_op(&mut self, rule: Rule, operands: &[u32], results: &[Tensor]) -> u32 {
-        let maker = results[0].handle.node();
-        let kind = if let Rule::Of(kind) = &rule { kind } else { &maker.kind };
+        let kind = if let Rule::Of(kind) = &rule { kind } else { results[0].kind() };
         let is_custom = matches!(rule, Rule::Custom(_));
         if is_custom || kind.op.is_collective() {
             self.effects.push(self.entries.len());
@@ -74,7 +75,6 @@ impl Contents {
         let key = if is_custom { results[0].kind().type_key } else { kind.key };
         self.digest.add((key, 2 + u8::from(is_custom), operands.len() as u32));
         operands.iter().for_each(|&number| self.digest.add(number));
-        self.sites = self.sites.wrapping_mul(31).wrapping_add(std::ptr::from_ref(maker.site).addr());
 
         let start = self.operands.len() as u32;
         self.operands.extend_from_slice(operands);
@@ -92,8 +92,21 @@ impl Contents {
         self.digest.fingerprint()
     }
 
-    pub fn sites_key(&self) -> usize {
-        self.sites
+    /// Tells apart tapes that different lines have recorded.
+    pub fn sites_key(&self) -> Fingerprint {
+        let mut digest = Digest::default();
+        let results = self.entries.iter().map(|entry| self.array(entry.results.start));
+        Handle::for_each_site(results, |site| digest.add(std::ptr::from_ref(site)));
+        digest.fingerprint()
+    }
+
+    /// Those of its arrays that are pending, and that no other tape watches.
+    pub(super) fn pending(&self) -> Vec<Tensor> {
+        let unmarked = (0..self.arrays.len() as u32).filter(|&number| self.marks(number).is_none());
+        Handle::pending_among(unmarked.map(|number| self.array(number)))
+            .into_iter()
+            .map(Tensor::plain)
+            .collect()
     }
 
     /// The number of entries.
@@ -113,7 +126,7 @@ impl Contents {
     pub fn op(&self, position: usize) -> TapedOp<'_> {
         let Entry { rule, operands, results } = &self.entries[position];
         let derivative = match rule {
-            Rule::OfMaker => Derivative::Of(&self.arrays[results.start as usize].node().kind),
+            Rule::OfMaker => Derivative::Of(self.array(results.start).kind()),
             Rule::Of(kind) => Derivative::Of(kind),
             Rule::Custom(backward) => Derivative::Custom(Arc::as_ref(backward)),
         };
@@ -130,10 +143,27 @@ impl Contents {
         &self.arrays[number as usize]
     }
 
+    /// Those of the other tapes that watch the array.
+    #[inline]
+    fn marks(&self, number: u32) -> Option<&Mark> {
+        self.marks.get(number as usize)?.as_ref()
+    }
+
+    #[inline]
+    pub fn operand(&self, number: u32) -> Argument<'_> {
+        Argument { handle: self.array(number), marks: self.marks(number) }
+    }
+
     /// With the marks of the other tapes that watch it.
     #[inline]
     pub fn tensor(&self, number: u32) -> Tensor {
-        let marks = self.marks.get(number as usize).cloned().flatten();
+        let marks = self.marks(number).cloned();
         Tensor { handle: self.array(number).clone(), marks, lineage: Lineage::default() }
+    }
+}
+
+impl Drop for Contents {
+    fn drop(&mut self) {
+        Handle::drop_all(std::mem::take(&mut self.arrays));
     }
 }

@@ -52,7 +52,7 @@ impl Traced {
         let Captured { graph, arrays, scalars, sites } =
             trace::capture(&parameters, &outputs, &collectives, |array| {
                 // A quantized tensor is captured as its blocks, so that a loop does not hold it decoded.
-                let is_older = array.node().clock <= start && array.kind().op.dequantizes().is_none();
+                let is_older = array.clock() <= start && array.kind().op.dequantizes().is_none();
                 is_older || boundary.iter().any(|it| it.handle.id() == array.id())
             });
         let initial_weights: FxHashSet<_> = initial_weights.iter().map(Handle::id).collect();
@@ -60,7 +60,7 @@ impl Traced {
             panic!(
                 "the initial weights made at {} are inside vmap or a loop on the device, where they would be the \
                  same each time. Make the layer outside, or replace its tensors",
-                used.node().site
+                used.site()
             );
         }
         let imports = imports.and_then(|imports| imports.downcast::<Imports>().ok()).unwrap_or_default();

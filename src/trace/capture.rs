@@ -1,10 +1,8 @@
 //! Reads pending nodes as a graph, and runs nothing.
 
-use std::sync::Arc;
-
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::node::{Handle, HandleId, Node, Part, Work};
+use super::handle::{Handle, HandleId, Recipe};
 use crate::ir::{Graph, Id, Op, Operands, PerNode};
 use crate::types::Site;
 
@@ -27,46 +25,40 @@ pub fn capture(
 ) -> Captured {
     let mut builder = Builder::default();
     for parameter in parameters {
-        builder.push(
-            Op::Input(builder.captured.graph.inputs().len(), parameter.kind().ty.clone()),
-            &[],
-            parameter,
-        );
+        builder.push_input(parameter);
     }
     let mut seen = FxHashSet::from_iter(builder.ids.keys().copied());
-    // The work is copied, since another thread may evaluate a node at any time.
-    let mut inside = Vec::<(Handle, Work)>::new();
-    let mut tuples = FxHashMap::<*const Node, Vec<Handle>>::default();
+    // Each op's recipe is copied, since another thread may evaluate it at any time. It goes with those of its arrays that are needed.
+    let mut ops = FxHashMap::<HandleId, (Recipe, Vec<Handle>)>::default();
     let mut stack: Vec<Handle> = outputs.iter().copied().chain(effects).cloned().collect();
+    let mut order = Vec::new();
     while let Some(array) = stack.pop() {
         if !seen.insert(array.id()) || is_boundary(&array) {
             continue;
         }
-        let node = array.node();
-        if let Some(results) = tuples.get_mut(&Arc::as_ptr(node)) {
-            results.push(array);
-            continue;
+        let (op, _) = array.place();
+        if let Some((_, arrays)) = ops.get_mut(&op) {
+            arrays.push(array);
+        } else if let Some(recipe) = array.recipe() {
+            stack.extend(recipe.operands.iter().filter(|it| !seen.contains(&it.id())).cloned());
+            order.push((recipe.clock, op));
+            ops.insert(op, (recipe, vec![array]));
         }
-        let Some(work) = node.state().work().cloned() else { continue };
-        stack.extend(work.operands().iter().flat_map(Handle::arrays));
-        if node.kind.op.is_tuple() {
-            tuples.insert(Arc::as_ptr(node), vec![array.clone()]);
-        }
-        inside.push((array, work));
     }
-    inside.sort_by_key(|(array, _)| array.node().clock);
+    order.sort_by_key(|&(clock, _)| clock);
 
-    for (array, work) in &inside {
-        let operands = work.operands().iter().flat_map(Handle::arrays);
-        let operands: Operands = operands.map(|operand| builder.id_of(&operand)).collect();
-        let op = array.node().kind.op_with_scalars_from(builder.captured.scalars.len());
-        builder.captured.scalars.extend(work.scalar());
-        let id = builder.push(op, &operands, array);
-        let mut results = tuples.remove(&Arc::as_ptr(array.node())).unwrap_or_default();
-        results.sort_by_key(Handle::id);
-        for result in &results {
-            let Part::Result(number) = result.part() else { unreachable!("it is a tuple's") };
-            builder.push(Op::Result(number, result.kind().ty.clone()), &[id], result);
+    for (_, op) in order {
+        let (recipe, arrays) = ops.get_mut(&op).expect("it was inserted");
+        let operands: Operands = recipe.operands.iter().map(|operand| builder.id_of(operand)).collect();
+        let op = recipe.kind.op_with_scalars_from(builder.captured.scalars.len());
+        builder.captured.scalars.extend(recipe.scalar);
+        let whole = builder.push(op, &operands, recipe.site);
+        arrays.sort_by_key(|array| array.place().1);
+        for array in arrays {
+            let result = Op::Result(array.place().1, array.kind().ty.clone());
+            let id =
+                if recipe.kind.op.is_tuple() { builder.push(result, &[whole], recipe.site) } else { whole };
+            builder.ids.insert(array.id(), id);
         }
     }
     builder.captured.graph.outputs = outputs.iter().map(|output| builder.id_of(output)).collect();
@@ -80,9 +72,14 @@ struct Builder {
 }
 
 impl Builder {
-    fn push(&mut self, op: Op, operands: &[Id], array: &Handle) -> Id {
-        let id = self.captured.graph.push(op, operands);
-        self.captured.sites.push(array.node().site);
+    fn push(&mut self, op: Op, operands: &[Id], site: Site) -> Id {
+        self.captured.sites.push(site);
+        self.captured.graph.push(op, operands)
+    }
+
+    fn push_input(&mut self, array: &Handle) -> Id {
+        let input = Op::Input(self.captured.graph.inputs().len(), array.kind().ty.clone());
+        let id = self.push(input, &[], array.site());
         self.ids.insert(array.id(), id);
         id
     }
@@ -91,7 +88,7 @@ impl Builder {
     fn id_of(&mut self, array: &Handle) -> Id {
         self.ids.get(&array.id()).copied().unwrap_or_else(|| {
             self.captured.arrays.push(array.clone());
-            self.push(Op::Input(self.captured.graph.inputs().len(), array.kind().ty.clone()), &[], array)
+            self.push_input(array)
         })
     }
 }

@@ -8,53 +8,69 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::inputs::Gatherer;
-use super::node::{Handle, Node};
+use super::logs::{Logs, Releases};
+use super::node::Reference;
 use super::promise::Promise;
-use super::results::Stored;
+use super::recorder::Listed;
 use super::snapshot::Snapshot;
-use super::{context, plan_for, refuse_in_a_body, stored};
+use super::{Handle, context, plan_for, refuse_in_a_body, stored};
 use crate::distributed::{self, Rank, Request};
 use crate::runtime::{Execution, Runtime, Trigger};
 use crate::types::{Literal, Result};
 
 /// Evaluates those of `nodes`, given in recorded order, that are still in use.
-pub fn all(nodes: impl Iterator<Item = Arc<Node>>, trigger: Trigger) -> Result<()> {
+pub fn all(nodes: &[Listed], trigger: Trigger) -> Result<()> {
     evaluate(nodes, &|_| true, trigger)
 }
 
 /// Evaluates `roots` and nothing that they do not need. A collective needs those recorded before it, and a tuple gives
 /// all of its results that are in use.
 pub fn only<'a>(roots: impl Iterator<Item = &'a Handle>, trigger: Trigger) -> Result<()> {
-    with_collectives(roots.filter(|root| root.is_pending()).map(Handle::node), 0, trigger)
+    with_collectives(&Handle::pending_among(roots), 0, trigger)
 }
 
 /// As [`only`], but with the collectives recorded until `clock` as well.
-fn with_collectives<'a>(
-    roots: impl Iterator<Item = &'a Arc<Node>>,
-    mut clock: u64,
-    trigger: Trigger,
-) -> Result<()> {
-    let roots: Vec<Arc<Node>> = roots.filter(|root| root.is_pending()).cloned().collect();
-    let wanted: FxHashSet<*const Node> = roots.iter().map(Arc::as_ptr).collect();
-    let (mut seen, mut nodes) = (FxHashSet::default(), Vec::new());
-    let mut gather = |mut stack: Vec<Arc<Node>>, nodes: &mut Vec<Arc<Node>>| {
-        while let Some(node) = stack.pop() {
-            if seen.insert(Arc::as_ptr(&node))
-                && let Some(work) = node.state().work()
-            {
-                stack.extend(work.operands().iter().map(|operand| operand.node().clone()));
-                nodes.push(node.clone());
+fn with_collectives(roots: &[Handle], clock: u64, trigger: Trigger) -> Result<()> {
+    let wanted = FxHashSet::from_iter(roots.iter().map(|root| root.at.whole()));
+    let mut cone = Cone { last_collective: clock, ..Cone::default() };
+    cone.add(roots.iter().map(|root| root.at.whole()).collect());
+    cone.add(context::with(|context| context.collectives.until(cone.last_collective)));
+    cone.nodes.sort_by_key(|node| node.clock);
+    evaluate(&cone.nodes, &|node| wanted.contains(&node), trigger)
+}
+
+/// The pending nodes that some others need.
+#[derive(Default)]
+struct Cone {
+    nodes: Vec<Listed>,
+    seen: FxHashSet<Reference>,
+    /// The greatest clock of a collective among them.
+    last_collective: u64,
+}
+
+impl Cone {
+    /// The caller keeps the roots alive.
+    fn add(&mut self, mut stack: Vec<Reference>) {
+        let Some(first) = stack.first() else { return };
+        let mut logs = Logs::starting_at(first.log);
+        let start = self.nodes.len();
+        while let Some(at) = stack.pop() {
+            let node = logs.node(at);
+            if node.is_pending() && self.seen.insert(at) {
+                node.pins += 1;
+                stack.extend(node.operands().iter().map(|operand| operand.whole()));
+                self.nodes.push(Listed { at, clock: node.clock });
+                if node.kind.op.is_collective() {
+                    self.last_collective = self.last_collective.max(node.clock);
+                }
             }
         }
-    };
-    gather(roots, &mut nodes);
-    clock = nodes
-        .iter()
-        .filter(|node| node.kind.op.is_collective())
-        .fold(clock, |clock, node| clock.max(node.clock));
-    gather(context::with(|context| context.collectives.until(clock)), &mut nodes);
-    nodes.sort_by_key(|node| node.clock);
-    evaluate(nodes.into_iter(), &|node| wanted.contains(&Arc::as_ptr(node)), trigger)
+        let mut releases = Releases::default();
+        for node in &self.nodes[start..] {
+            logs.unpin(node.at, &mut releases);
+        }
+        logs.finish(releases);
+    }
 }
 
 #[track_caller]
@@ -77,38 +93,31 @@ pub fn wait<'a>(mut roots: impl Iterator<Item = &'a Handle> + Clone, trigger: Tr
     context::with(|context| context.in_flight.wait()).and(outcome)?;
     // Another thread may have computed one, or its failure may have been reported already.
     roots.try_for_each(|root| {
-        let (buffer, suspect) = match &*stored::settled(root)? {
-            Stored::Device(copies, suspect) => (copies[0].clone(), suspect.clone()),
-            _ => return Ok(()),
-        };
+        let Some((buffer, suspect)) = stored::on_device(&stored::settled(root)?) else { return Ok(()) };
         buffer.storage().wait()?;
         suspect.map_or(Ok(()), |suspect| suspect.judge())
     })
 }
 
-fn evaluate(
-    nodes: impl Iterator<Item = Arc<Node>>,
-    wanted: &dyn Fn(&Arc<Node>) -> bool,
-    trigger: Trigger,
-) -> Result<()> {
-    let mut nodes = nodes.peekable();
-    if nodes.peek().is_none() {
+fn evaluate(nodes: &[Listed], wanted: &dyn Fn(Reference) -> bool, trigger: Trigger) -> Result<()> {
+    if !Listed::any_is_pending(nodes) {
         return Ok(());
     }
     let _span = tracing::info_span!("step", action = trigger.action, site = %trigger.site).entered();
     let runtime = Runtime::current()?;
-    let snapshot = runtime.timing_hash(|| Snapshot::of(nodes, wanted));
-    let last_collective = snapshot.collectives().last().map(|node| node.clock);
+    let mut snapshot = runtime.timing_hash(|| Snapshot::of(nodes, wanted));
+    let last_collective = snapshot.collectives().last().map(Handle::clock);
     // Every later step meets these as inputs. Computing them apart makes this step the same as those.
     let initial = snapshot.initial_values();
     let outcome = if initial.is_empty() {
+        snapshot.find_shardings();
         run(snapshot, &runtime, trigger)
     } else {
-        let outputs: Vec<Arc<Node>> = snapshot.givers().cloned().collect();
+        let outputs = snapshot.givers();
         drop(snapshot);
-        let outcome = with_collectives(initial.iter(), 0, trigger);
+        let outcome = with_collectives(&initial, 0, trigger);
         drop(initial);
-        outcome.and_then(|()| with_collectives(outputs.iter(), last_collective.unwrap_or(0), trigger))
+        outcome.and_then(|()| with_collectives(&outputs, last_collective.unwrap_or(0), trigger))
     };
     if let (Err(error), Some(_)) = (&outcome, last_collective) {
         context::with(|context| context.collectives.clear());
@@ -121,8 +130,8 @@ fn evaluate(
 }
 
 fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()> {
-    let take = |node| context::with(|context| context.collectives.take(node));
-    let requests = snapshot.collectives().map(take).collect::<Result<Vec<_>>>()?;
+    let take = |node: &Handle| context::with(|context| context.collectives.take(node));
+    let requests = snapshot.collectives().iter().map(take).collect::<Result<Vec<_>>>()?;
     if snapshot.outputs.is_empty() && requests.is_empty() {
         return Ok(());
     }

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::Handle;
 use super::context::{self, Scope};
-use super::node::{IN_BODY, Node};
+use super::node::IN_BODY;
 use super::recorder::Frame;
 
 /// While it lives, this thread records a body.
@@ -53,10 +54,16 @@ pub fn is_tracing() -> bool {
 /// A node of a body is of use only to the thread that is recording that body. Another would not know to record what its
 /// gradient needs, or to draw other numbers for each row.
 #[track_caller]
-#[inline]
-pub fn refuse_outside_its_body(node: &Node) {
-    assert!(
-        !node.is_in_a_body() || is_tracing(),
+pub fn refuse_outside_its_body(array: &Handle) {
+    if !is_tracing() && array.is_in_a_body() {
+        refuse_stray_tensor();
+    }
+}
+
+#[cold]
+#[track_caller]
+pub fn refuse_stray_tensor() {
+    panic!(
         "a tensor of a closure that vmap, scan, while_loop, cond or recompute traces is used on another thread, or after the \
          closure has returned. Use it only on the calling thread, and return what you need of it"
     );

@@ -59,6 +59,12 @@ impl Kind {
     /// A call of a [macro](Function::MACRO) that hands out its first `separate` results one by one, and the next `listed` as a list.
     pub fn of_macro(function: Arc<Function>, separate: usize, listed: usize) -> Kind {
         let op = Op::Call(function);
+        if (separate, listed) == (1, 0) {
+            // A node with one array is the cheapest.
+            let ty = op.result_type(0).expect("it has a result");
+            let (key, sharding) = (Fingerprint::of(&(&op, 1usize)), op.sharding(0).cloned());
+            return Kind { key, sharding, ..Kind::of_type(op, ty) };
+        }
         let results = result_kinds(&op, separate + listed);
         Kind {
             key: Fingerprint::of(&(&op, results.len())),

@@ -10,8 +10,10 @@ mod current;
 mod evaluate;
 mod frame;
 mod generator;
+mod handle;
 mod inputs;
 mod kind;
+mod logs;
 pub mod memo;
 mod node;
 mod plans;
@@ -20,6 +22,7 @@ mod promise;
 mod record;
 mod recorder;
 mod results;
+mod slab;
 mod snapshot;
 mod step;
 mod stored;
@@ -30,8 +33,9 @@ pub use current::is_dry_run;
 pub use evaluate::{only as evaluate_only, read, wait};
 pub use frame::{Tracing, frame_id, is_tracing, refuse_in_a_body, refuse_outside_its_body};
 pub use generator::{Draws, Generator};
+pub use handle::{Handle, List};
 pub use kind::{Kind, Signature};
-pub use node::{Handle, List, Node};
+pub use node::{QuickGuard, QuickLock};
 pub use plans::{assert_no_recompile, plan_for};
 pub use record::{
     attribute_to_caller, attribute_to_maker, checked, collective, deferred, discard_collectives_on_panic,
@@ -43,5 +47,7 @@ pub use step::{finish_step, mark_step, queue_step};
 /// The step that `mark_step` would run now. This thread then forgets its pending ops.
 #[cfg(feature = "internals")]
 pub fn pending_step() -> crate::passes::pipeline::Step {
-    snapshot::Snapshot::of(step::take_pending(), |_| true).to_step()
+    let mut snapshot = snapshot::Snapshot::of(&step::take_pending(), |_| true);
+    snapshot.find_shardings();
+    snapshot.to_step()
 }

@@ -1,11 +1,12 @@
-//! Outputs that have given up their operands and have no value yet. Each gets one, or an error, however its step ends.
+//! Outputs that a step has taken on, and that have no value yet. Each gets one, or an error, however its step ends.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::node::{Node, State, Tuple};
+use super::Handle;
+use super::logs::Logs;
 use super::progress::Progress;
-use super::results::{Results, Stored};
+use super::results::Results;
 use crate::runtime::{Execution, Outputs, Queued};
 use crate::types::Error;
 
@@ -13,7 +14,7 @@ use crate::types::Error;
 #[derive(Default)]
 pub struct StepOutputs {
     /// Each node that gives some, with their numbers.
-    pub nodes: Vec<(Arc<Node>, Range<usize>)>,
+    pub nodes: Vec<(Handle, Range<usize>)>,
     /// For each output, which of its node's results it is.
     pub results: Vec<u32>,
 }
@@ -22,6 +23,10 @@ impl StepOutputs {
     /// Pairs each of a node's results with the number of the output that it is.
     fn pairs(&self, numbers: &Range<usize>) -> impl Iterator<Item = (usize, usize)> {
         self.results[numbers.clone()].iter().map(|&result| result as usize).zip(numbers.clone())
+    }
+
+    fn logs(&self) -> Option<Logs> {
+        self.nodes.first().map(|(node, _)| Logs::starting_at(node.at.log))
     }
 }
 
@@ -32,35 +37,19 @@ pub struct Promise {
 }
 
 impl Promise {
-    /// What another thread has promised first stays that thread's.
+    /// What another thread has promised first stays that thread's. The nodes give up their operands when their last pin ends.
     pub fn new(outputs: StepOutputs) -> Promise {
         let progress = Arc::<Progress>::default();
-        for (node, numbers) in &outputs.nodes {
-            let mut state = node.state_now();
-            let unneeded = match &mut *state {
-                State::Single(_) => None,
-                State::Pending(_) if node.counts.is_none() => {
-                    let running = State::Single(Stored::Running(progress.clone(), numbers.start));
-                    std::mem::replace(&mut *state, running).into_work()
+        if let Some(mut logs) = outputs.logs() {
+            for (handle, numbers) in &outputs.nodes {
+                let node = logs.node(handle.at);
+                if node.results.is_none() {
+                    let count = node.kind.results.len().max(1);
+                    let is_referenced = |result| node.references_to(result) > 0;
+                    let results = Results::promised(count, &progress, outputs.pairs(numbers), is_referenced);
+                    node.results = Some(results.into());
                 }
-                State::Pending(_) => {
-                    let is_held = |result| node.is_held(result);
-                    let count = node.kind.results.len();
-                    let results = Results::promised(count, &progress, outputs.pairs(numbers), is_held);
-                    let running = State::Tuple(Box::new(Tuple { results, work: None }));
-                    let work = std::mem::replace(&mut *state, running).into_work();
-                    let State::Tuple(tuple) = &mut *state else { unreachable!("it was just set") };
-                    tuple.work = work;
-                    tuple.take_unneeded_work()
-                }
-                State::Tuple(tuple) => {
-                    tuple.results.promise_more(&progress, outputs.pairs(numbers));
-                    tuple.take_unneeded_work()
-                }
-            };
-            // Dropping the operands takes their locks.
-            drop(state);
-            drop(unneeded);
+            }
         }
         Promise { outputs, progress }
     }
@@ -78,22 +67,13 @@ impl Promise {
 
     fn settle(&mut self, outcome: Result<&Outputs, &Arc<Error>>) {
         let promised = std::mem::take(&mut self.outputs);
-        for (node, numbers) in &promised.nodes {
-            match &mut *node.state_now() {
-                State::Tuple(tuple) => tuple.results.settle(&self.progress, promised.pairs(numbers), outcome),
-                State::Single(stored) => {
-                    let value = match outcome {
-                        Ok(outputs) => Stored::of_output(outputs, numbers.start),
-                        Err(error) => Stored::Failed(error.clone()),
-                    };
-                    // The first value stands, since another thread may have read it.
-                    if stored.is_promised_by(&self.progress) {
-                        *stored = value;
-                    }
-                }
-                State::Pending(_) => unreachable!("it has been promised"),
-            }
+        let Some(mut logs) = promised.logs() else { return };
+        for (handle, numbers) in &promised.nodes {
+            let (node, garbage) = logs.node_and_garbage(handle.at);
+            let results = node.results.as_mut().expect("it has been promised");
+            results.settle(&self.progress, promised.pairs(numbers), outcome, garbage);
         }
+        logs.release_all(promised.nodes.into_iter().map(|(handle, _)| handle.into_reference()));
     }
 }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::context::{self, Context, Scope};
 use super::kind::Operands;
-use super::node::{Node, State, Work};
+use super::recorder::{Pushed, parts_of};
 use super::results::Stored;
-use super::{Handle, Kind, List, refuse_outside_its_body, step, stored};
+use super::{Handle, Kind, List, frame, refuse_outside_its_body, step, stored};
 use crate::backend::Producer;
 use crate::distributed::Request;
 use crate::ir::{Collective, Exchange, Op};
@@ -21,11 +21,7 @@ impl<'a, I: ExactSizeIterator<Item = &'a Handle> + Clone> Handles<'a> for I {}
 #[track_caller]
 #[inline]
 pub fn record<'a>(op: &Op, operands: impl Handles<'a>) -> Handle {
-    let site = Location::caller();
-    Handle::of_single(swept(checked(context::with(|Context { kinds, recorder, .. }| {
-        let kind = kinds.of_op(op, operands.clone().map(|operand| &**operand.kind()))?;
-        Ok(recorder.push(kind.clone(), Work::of(operands), site))
-    }))))
+    pending(op, operands, None)
 }
 
 /// The kind has one result, and the operands are known to suit it.
@@ -33,11 +29,12 @@ pub fn record<'a>(op: &Op, operands: impl Handles<'a>) -> Handle {
 #[inline]
 pub fn record_kind<'a>(kind: Arc<Kind>, operands: impl Handles<'a>) -> Handle {
     let site = Location::caller();
-    Handle::of_single(swept(context::with(|context| context.recorder.push(kind, Work::of(operands), site))))
+    swept(context::with(|context| context.recorder.push(kind, operands, None, site)))
 }
 
 impl Kind {
     /// The one that this thread's nodes of the op would have. The operands are known to suit it.
+    #[track_caller]
     pub fn shared<'a>(op: &Op, operands: impl Operands<'a>) -> Arc<Kind> {
         checked(context::with(|context| context.kinds.of_op(op, operands).cloned()))
     }
@@ -45,75 +42,82 @@ impl Kind {
 
 #[track_caller]
 pub fn scalar(bits: u64, ty: Type) -> Handle {
-    let site = Location::caller();
-    Handle::of_single(swept(checked(context::with(|Context { kinds, recorder, .. }| {
-        let kind = kinds.of_op(&Op::Scalar(0, ty), empty())?;
-        Ok(recorder.push(kind.clone(), Work::Scalar(bits), site))
-    }))))
+    pending(&Op::Scalar(0, ty), empty(), Some(bits))
 }
 
 /// The separate results of an op that may be a tuple, and then the listed ones. The operands are known to suit the kind.
 #[track_caller]
-pub fn record_results(kind: Arc<Kind>, operands: Vec<Handle>) -> (Vec<Handle>, Option<List>) {
-    if kind.op.is_tuple() && kind.results.is_empty() {
+pub fn record_results<'a>(
+    kind: Arc<Kind>,
+    operands: impl Iterator<Item = &'a Handle>,
+) -> (Vec<Handle>, Option<List>) {
+    let is_tuple = !kind.results.is_empty();
+    if !is_tuple && kind.op.is_tuple() && kind.op.result_type(0).is_none() {
         return (Vec::new(), None);
     }
     let site = Location::caller();
-    let node = swept(context::with(|context| context.recorder.push(kind, Work::Op(operands.into()), site)));
-    if node.kind.op.is_tuple() { Handle::of_tuple(node) } else { (vec![Handle::of_single(node)], None) }
+    let pushed = context::with(|context| context.recorder.push(kind, operands, None, site));
+    if !is_tuple {
+        return (vec![swept(pushed)], None);
+    }
+    let parts = parts_of(&pushed.handle);
+    drop(swept(pushed));
+    parts
 }
 
 #[track_caller]
 pub fn collective(exchange: Exchange, operand: &Handle, request: &Arc<Request>) -> Handle {
-    refuse_outside_its_body(operand.node());
+    refuse_outside_its_body(operand);
     let op = Op::Collective(Collective { exchange, ranks: request.ranks.clone() });
-    let (mut kind, site) = (checked(Kind::new(op, once(&**operand.kind()))), Location::caller());
+    let (mut kind, site) = (checked(Kind::new(op, once(operand.kind()))), Location::caller());
     context::with(|Context { recorder, collectives, .. }| {
         let earlier = recorder.frame.as_ref().map(|frame| frame.collectives.len() as u64);
         kind.number = Some(earlier.unwrap_or_else(|| collectives.next_number(request)));
         kind.request = Some(request.clone());
         // A sweep could evaluate the node before it is queued, so that is left to the next op.
-        let (node, _) = recorder.push(kind.into(), Work::of(once(operand)), site);
+        let Pushed { handle, .. } = recorder.push(kind.into(), once(operand), None, site);
         match &mut recorder.frame {
-            Some(frame) => frame.collectives.push(Handle::of_single(node.clone())),
-            None => collectives.push(node.clone()),
+            Some(frame) => frame.collectives.push(handle.clone()),
+            None => collectives.push(handle.clone()),
         }
-        Handle::of_single(node)
+        handle
     })
 }
 
 #[track_caller]
 pub fn host(literal: Literal) -> Handle {
-    leaf(literal.ty().clone(), Stored::Host(Arc::new(literal))).into()
+    data(input_kind(literal.ty().clone()), Stored::Host(Arc::new(literal)))
 }
 
 #[track_caller]
 pub fn deferred(ty: Type, produce: Arc<Producer>) -> Handle {
-    leaf(ty, Stored::Deferred(produce)).into()
+    data(input_kind(ty), Stored::Deferred(produce))
 }
 
 /// The value of an array that is not pending. It goes through the host when it is needed, so no device gets more than its shard.
 #[track_caller]
 pub fn placed(source: &Handle, sharding: Option<Arc<Sharding>>) -> Handle {
-    let (ty, source) = (source.kind().ty.clone(), source.clone());
-    let mut kind = checked(Kind::new(Op::Input(0, ty.clone()), empty()));
+    let mut kind = checked(Kind::new(Op::Input(0, source.kind().ty.clone()), empty()));
     kind.sharding = sharding;
+    let source = source.clone();
     let produce = move |_: &Type| stored::to_host(&source).map(Arc::unwrap_or_clone);
-    let mut node = leaf(ty, Stored::Deferred(Arc::new(produce)));
-    node.kind = kind.into();
-    node.into()
+    data(kind.into(), Stored::Deferred(Arc::new(produce)))
 }
 
 /// Stands for a tensor in the body of a function. Having no value, it keeps whatever depends on it from being evaluated.
 #[track_caller]
 pub fn placeholder(ty: Type, what: &str) -> Handle {
     let error = Error::Read(format!("{what} has no value"));
-    let mut node = leaf(ty, Stored::Deferred(Arc::new(move |_| Err(error.clone()))));
-    node.clock = context::with(|context| {
-        context.recorder.clock += 1;
-        context.recorder.clock
-    });
-    node.into()
+    let (kind, site) = (input_kind(ty), Location::caller());
+    context::with(|Context { recorder, .. }| {
+        recorder.clock += 1;
+        recorder.push_data(
+            kind,
+            Stored::Deferred(Arc::new(move |_| Err(error.clone()))),
+            recorder.clock,
+            site,
+        )
+    })
 }
 
 /// Until the result is dropped, reports name the caller's line as the origin of whatever this thread records.
@@ -123,9 +127,9 @@ pub fn attribute_to_caller() -> Scope<Option<Site>> {
     context::scoped(|context| &mut context.recorder.site, Some(site))
 }
 
-/// As [`attribute_to_caller`], but to the line that made `node`.
-pub fn attribute_to_maker(node: &Node) -> Scope<Option<Site>> {
-    context::scoped(|context| &mut context.recorder.site, Some(node.site))
+/// As [`attribute_to_caller`], but to the line that made the array.
+pub fn attribute_to_maker(array: &Handle) -> Scope<Option<Site>> {
+    context::scoped(|context| &mut context.recorder.site, Some(array.site()))
 }
 
 /// If a panic drops the result, it is as if the collectives that were recorded meanwhile and have not run never were.
@@ -142,13 +146,26 @@ pub fn discard_collectives_on_panic() -> impl Drop {
 }
 
 #[track_caller]
-fn leaf(ty: Type, stored: Stored) -> Node {
+#[inline]
+fn pending<'a>(op: &Op, operands: impl Handles<'a>, scalar: Option<u64>) -> Handle {
     let site = Location::caller();
-    checked(context::with(|Context { kinds, recorder, .. }| {
-        let kind = kinds.of_op(&Op::Input(0, ty), empty())?;
-        let clock = recorder.frame.is_some().into();
-        Ok(Node::new(kind.clone(), recorder.site.unwrap_or(site), clock, State::Single(stored)))
-    }))
+    swept(checked(context::with(|Context { kinds, recorder, .. }| {
+        let kind = kinds.of_op(op, operands.clone().map(Handle::kind))?;
+        Ok(recorder.push(kind.clone(), operands, scalar, site))
+    })))
+}
+
+#[track_caller]
+fn input_kind(ty: Type) -> Arc<Kind> {
+    Kind::shared(&Op::Input(0, ty), empty())
+}
+
+#[track_caller]
+fn data(kind: Arc<Kind>, stored: Stored) -> Handle {
+    let site = Location::caller();
+    context::with(|Context { recorder, .. }| {
+        recorder.push_data(kind, stored, recorder.frame.is_some().into(), site)
+    })
 }
 
 #[track_caller]
@@ -162,10 +179,12 @@ pub fn checked<T>(outcome: Result<T, String>) -> T {
 
 #[track_caller]
 #[inline]
-fn swept((node, is_due): (Arc<Node>, bool)) -> Arc<Node> {
-    refuse_outside_its_body(&node);
-    if is_due {
-        step::sweep(node.site);
+fn swept(Pushed { handle, site, has_strayed, is_sweep_due }: Pushed) -> Handle {
+    if has_strayed {
+        frame::refuse_stray_tensor();
     }
-    node
+    if is_sweep_due {
+        step::sweep(site);
+    }
+    handle
 }

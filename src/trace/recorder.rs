@@ -1,12 +1,16 @@
 //! Makes a thread's nodes, and lists the pending ones.
 
 use std::any::Any;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
-use super::Kind;
-use super::node::{Handle, Node, State, Work};
+use super::logs::Logs;
+use super::node::{Counts, IN_BODY, Log, Node, Reference, Work};
+use super::results::{Results, Stored};
+use super::{Handle, Kind, List};
 use crate::ir::Fingerprint;
 use crate::types::Site;
 
@@ -37,30 +41,119 @@ pub struct Recorder {
     /// Stands in for the caller's line while the library records through closures, which hide it.
     pub(super) site: Option<Site>,
     pub(super) has_warned: bool,
-    /// In recorded order. Weak, so that being listed keeps nothing alive.
-    pending: Vec<Weak<Node>>,
+    /// In recorded order.
+    pending: Vec<Listed>,
     sweep_at: usize,
+    log: OwnLog,
+}
+
+/// A node that was pending. Being listed does not keep it alive, so its clock tells it from a later one in its place.
+#[derive(Clone, Copy)]
+pub struct Listed {
+    pub at: Reference,
+    pub clock: u64,
+}
+
+impl Listed {
+    /// The node, if it is still in use and pending.
+    #[inline]
+    pub fn pending<'a>(&self, logs: &'a mut Logs) -> Option<&'a mut Node> {
+        let node = logs.slab(self.at.log).get_mut(self.at.index)?;
+        (node.clock == self.clock && node.references > 0 && node.is_pending()).then_some(node)
+    }
+
+    pub fn any_is_pending(nodes: &[Listed]) -> bool {
+        let Some(first) = nodes.first() else { return false };
+        let mut logs = Logs::starting_at(first.at.log);
+        nodes.iter().any(|node| node.pending(&mut logs).is_some())
+    }
+}
+
+/// The logs of threads that have ended. Tensors that have outlived them may still lie there.
+static SPARE_LOGS: Mutex<Vec<&Log>> = Mutex::new(Vec::new());
+
+/// Taken on first use.
+#[derive(Default)]
+struct OwnLog(Option<&'static Log>);
+
+impl OwnLog {
+    #[inline]
+    fn get(&mut self) -> &'static Log {
+        self.0.get_or_insert_with(|| SPARE_LOGS.lock().pop().unwrap_or_else(|| Box::leak(Box::default())))
+    }
+}
+
+impl Drop for OwnLog {
+    fn drop(&mut self) {
+        SPARE_LOGS.lock().extend(self.0);
+    }
+}
+
+/// A new node, and what its recorder must see to once the context is free again.
+pub(super) struct Pushed {
+    pub handle: Handle,
+    pub site: Site,
+    /// It reads a tensor of a body, but is not in one.
+    pub has_strayed: bool,
+    pub is_sweep_due: bool,
 }
 
 impl Recorder {
-    /// A new node, and whether the list is due for a sweep.
+    /// An op, or with `scalar` a run-time scalar. The handle is to the whole node.
     #[inline(always)]
-    pub(super) fn push(&mut self, kind: Arc<Kind>, work: Work, site: Site) -> (Arc<Node>, bool) {
-        let clock = 1 + work.operands().iter().fold(self.clock, |clock, it| clock.max(it.node().clock));
-        let node = Arc::new(Node::new(kind, self.site.unwrap_or(site), clock, State::Pending(work)));
-        // The caller refuses a node that has strayed from its body, which must leave no trace here.
-        if self.frame.is_some() {
-            self.clock = clock;
-        } else if !node.is_in_a_body() {
-            self.clock = clock;
-            self.pending.push(Arc::downgrade(&node));
+    pub(super) fn push<'a>(
+        &mut self,
+        kind: Arc<Kind>,
+        operands: impl Iterator<Item = &'a Handle>,
+        scalar: Option<u64>,
+        site: Site,
+    ) -> Pushed {
+        let log = self.log.get();
+        let site = self.site.unwrap_or(site);
+        let mut logs = Logs::starting_at(log);
+        let mut clock = self.clock;
+        let mut references = SmallVec::with_capacity(operands.size_hint().0);
+        for &Handle { at, .. } in operands {
+            let operand = logs.node(at);
+            operand.count(at.part);
+            clock = clock.max(operand.clock);
+            references.push(at);
         }
-        (node, self.pending.len() >= self.sweep_at.max(FIRST_SWEEP))
+        clock += 1;
+        let work = scalar.map_or(Work::Op(references), Work::Scalar);
+        let (index, node) =
+            logs.slab(log).insert_with(|| Node { work: Some(work), ..Node::new(kind, site, clock) });
+        let at = Reference { log, index, part: Reference::WHOLE };
+        let handle = Handle::new(at, node);
+
+        let has_strayed = self.frame.is_none() && clock >= IN_BODY;
+        // The caller refuses such a node, which must leave no trace here.
+        if !has_strayed {
+            self.clock = clock;
+            self.pending.extend(self.frame.is_none().then_some(Listed { at, clock }));
+        }
+        Pushed {
+            handle,
+            site,
+            has_strayed,
+            is_sweep_due: self.pending.len() >= self.sweep_at.max(FIRST_SWEEP),
+        }
+    }
+
+    /// A node that has its value.
+    pub(super) fn push_data(&mut self, kind: Arc<Kind>, stored: Stored, clock: u64, site: Site) -> Handle {
+        let log = self.log.get();
+        let results = Some(Results::of_data(stored).into());
+        let node = Node { results, ..Node::new(kind, self.site.unwrap_or(site), clock) };
+        let mut nodes = log.0.lock();
+        let (index, node) = nodes.insert_with(|| node);
+        Handle::new(Reference { log, index, part: Reference::WHOLE }, node)
     }
 
     /// Forgets the nodes that were dropped or evaluated, and returns whether `limit` or more are left.
     pub(super) fn sweep(&mut self, limit: usize) -> bool {
-        self.pending.retain(|node| node.upgrade().is_some_and(|node| node.is_pending()));
+        let mut logs = Logs::starting_at(self.log.get());
+        self.pending.retain(|node| node.pending(&mut logs).is_some());
         let len = self.pending.len();
         self.sweep_at = (2 * len).min(limit.max(len + len / 8));
         len >= limit
@@ -70,12 +163,23 @@ impl Recorder {
         self.pending.len() > FIRST_SWEEP
     }
 
-    /// The nodes that are still alive, in recorded order. With a `limit`, recording as much again needs no sweep.
-    pub(super) fn take_pending(&mut self, limit: Option<usize>) -> impl Iterator<Item = Arc<Node>> + use<> {
+    /// In recorded order. With a `limit`, recording as much again needs no sweep.
+    pub(super) fn take_pending(&mut self, limit: Option<usize>) -> Vec<Listed> {
         let len = self.pending.len();
         self.sweep_at = limit.map_or(self.sweep_at, |limit| limit.min(2 * len));
         std::mem::replace(&mut self.pending, Vec::with_capacity(len))
-            .into_iter()
-            .filter_map(|node| node.upgrade())
     }
+}
+
+/// A handle to each separate result of a new tuple, and one to the listed ones.
+pub(super) fn parts_of(tuple: &Handle) -> (Vec<Handle>, Option<List>) {
+    let kind = tuple.kind();
+    let results = vec![0; kind.results.len()];
+    let counts = Counts { list: 0, results, unreferenced: Vec::new(), inputs: Vec::new() };
+    tuple.with_node(|node| {
+        node.counts = Some(counts.into());
+        let mut handle = |part| Handle::new(Reference { part, ..tuple.at }, node);
+        let separate = (0..kind.first_listed as u32).map(&mut handle).collect();
+        (separate, (kind.first_listed < kind.results.len()).then(|| List(handle(Reference::LIST))))
+    })
 }

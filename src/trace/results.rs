@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use smallvec::{SmallVec, smallvec};
 
 use super::progress::Progress;
@@ -10,9 +11,8 @@ use crate::ir::Id;
 use crate::runtime::{Buffer, Output, Outputs, RowOf, Rows, Suspect, Verdict};
 use crate::types::{Error, Literal};
 
-pub(super) enum Stored {
-    /// A thread is launching the step that computes this, as its output of that number.
-    Running(Arc<Progress>, usize),
+/// An array that is kept on its own.
+pub enum Stored {
     Host(Arc<Literal>),
     /// Host data that is produced only if something needs it.
     Deferred(Arc<Producer>),
@@ -21,119 +21,119 @@ pub(super) enum Stored {
     Failed(Arc<Error>),
 }
 
+/// It has a lock of its own, since that is held while data is uploaded. No log's lock may be held while it is taken.
+pub type SharedStored = Arc<Mutex<Stored>>;
+
 impl Stored {
-    pub fn of_output(outputs: &Outputs, number: usize) -> Stored {
-        let buffer = match outputs.take(number) {
-            Output::Whole(buffer) => buffer,
-            Output::Row(row) => outputs.rows.take(row),
-        };
-        Stored::on_device(buffer, &outputs.verdict, outputs.value(number))
-    }
-
-    fn on_device(buffer: Buffer, verdict: &Option<Arc<Verdict>>, value: Id) -> Stored {
-        Stored::Device(smallvec![buffer], verdict.clone().map(|verdict| Suspect { verdict, value }))
-    }
-
     /// The one in which it was computed.
     pub fn buffer(&self) -> Option<&Buffer> {
         if let Stored::Device(copies, _) = self { copies.first() } else { None }
     }
-
-    pub fn is_promised_by(&self, step: &Arc<Progress>) -> bool {
-        matches!(self, Stored::Running(progress, _) if Arc::ptr_eq(progress, step))
-    }
 }
 
-/// The results of a tuple. An update may have a hundred thousand, so all that they share is held once.
-pub(super) struct Results {
-    slots: Vec<Slot>,
+/// An update may have a hundred thousand results, so all that they share is held once.
+pub struct Results {
+    slots: SmallVec<[Slot; 1]>,
     /// How many slots are pending.
     pending: usize,
-    /// Of the step that first took the tuple on, until it has ended.
+    /// Of the step that has taken the node on, until it has been queued.
     progress: Option<Arc<Progress>>,
-    pub rows: Rows,
+    /// Only if one of the slots has been a row.
+    pub rows: Option<Rows>,
     pub verdict: Option<Arc<Verdict>>,
 }
 
-pub(super) enum Slot {
-    /// No step has needed to store it.
+#[derive(Clone)]
+pub enum Slot {
+    /// The step did not store it, as only its own ops read it. Another thread may be about to compute one of those too.
     Pending,
-    /// It will be the output with this number.
+    /// It will be the step's output with this number.
     Running(u32),
     /// With what the verdict calls it.
     Row(RowOf, Id),
     Whole(Buffer, Id),
-    /// It has been needed on its own, or has another history than the rest.
-    Own(Box<Stored>),
+    /// It is data, or has failed, or has been needed outside a step like the one that made it.
+    Own(SharedStored),
     /// Nothing can ask for it again.
     Released,
 }
 
+/// What nodes have let go of.
+#[derive(Default)]
+pub struct Garbage {
+    #[expect(clippy::vec_box, reason = "they come boxed")]
+    results: Vec<Box<Results>>,
+    slots: Vec<Slot>,
+    rows: Vec<(Rows, Vec<RowOf>)>,
+}
+
 impl Results {
+    pub fn of_data(stored: Stored) -> Results {
+        let slots = smallvec![Slot::Own(Arc::new(stored.into()))];
+        Results { slots, pending: 0, progress: None, rows: None, verdict: None }
+    }
+
     /// `outputs` pairs each result that the step will store with its number there, in order.
     pub fn promised(
         count: usize,
         progress: &Arc<Progress>,
         outputs: impl Iterator<Item = (usize, usize)>,
-        is_held: impl Fn(usize) -> bool,
+        is_referenced: impl Fn(usize) -> bool,
     ) -> Results {
         let mut outputs = outputs.peekable();
         let mut pending = 0;
         let slot = |result| match outputs.next_if(|&(stored, _)| stored == result) {
-            _ if !is_held(result) => Slot::Released,
+            _ if !is_referenced(result) => Slot::Released,
             Some((_, number)) => Slot::Running(number as u32),
             None => {
                 pending += 1;
                 Slot::Pending
             }
         };
-        let slots = (0..count).map(slot).collect();
-        Results { slots, pending, progress: Some(progress.clone()), rows: Rows::default(), verdict: None }
+        let slots = Vec::from_iter((0..count).map(slot)).into();
+        Results { slots, pending, progress: Some(progress.clone()), rows: None, verdict: None }
     }
 
-    /// Promises those of `outputs` that an earlier step left pending.
-    pub fn promise_more(&mut self, progress: &Arc<Progress>, outputs: impl Iterator<Item = (usize, usize)>) {
-        for (result, number) in outputs {
-            if self.is_pending(result) {
-                self.slots[result] = Slot::Own(Stored::Running(progress.clone(), number).into());
-                self.pending -= 1;
-            }
-        }
-    }
-
-    /// Ends what `step` has promised, with its outputs or its error. The first value stands, since another thread may have read it.
+    /// Ends what `step` has promised. The first value stands, since another thread may have read it.
     pub fn settle(
         &mut self,
         step: &Arc<Progress>,
         promised: impl Iterator<Item = (usize, usize)>,
         outcome: Result<&Outputs, &Arc<Error>>,
+        garbage: &mut Garbage,
     ) {
-        let is_first = self.progress.take_if(|progress| Arc::ptr_eq(progress, step)).is_some();
-        if let (true, Ok(outputs)) = (is_first, outcome) {
-            self.rows = outputs.rows.clone();
-            self.verdict = outputs.verdict.clone();
-        }
-        for (result, number) in promised {
-            let stored = || match outcome {
-                Ok(outputs) => Stored::of_output(outputs, number),
-                Err(error) => Stored::Failed(error.clone()),
-            };
-            let slot = &mut self.slots[result];
-            match (&mut *slot, outcome) {
-                (Slot::Running(_), Ok(outputs)) if is_first => {
-                    *slot = match outputs.take(number) {
-                        Output::Row(row) => Slot::Row(row, outputs.value(number)),
-                        Output::Whole(buffer) => Slot::Whole(buffer, outputs.value(number)),
-                    }
+        let is_own = self.progress.take_if(|progress| Arc::ptr_eq(progress, step)).is_some();
+        let outputs = match outcome {
+            Ok(outputs) => outputs,
+            Err(error) => {
+                for slot in self.slots.iter_mut().filter(|slot| is_own && matches!(slot, Slot::Running(_))) {
+                    *slot = Slot::Own(Arc::new(Stored::Failed(error.clone()).into()));
                 }
-                (Slot::Running(_), Err(_)) if is_first => *slot = Slot::Own(stored().into()),
-                (Slot::Own(own), _) if own.is_promised_by(step) => **own = stored(),
-                _ => drop(stored()),
+                return;
             }
+        };
+        let mut has_rows = false;
+        let mut unwanted_rows = Vec::new();
+        for (result, number) in promised {
+            let slot = &mut self.slots[result];
+            let is_wanted = is_own && matches!(slot, Slot::Running(_));
+            match outputs.take(number) {
+                Output::Row(row) if is_wanted => {
+                    *slot = Slot::Row(row, outputs.value(number));
+                    has_rows = true;
+                }
+                Output::Row(row) => unwanted_rows.push(row),
+                Output::Whole(buffer) if is_wanted => *slot = Slot::Whole(buffer, outputs.value(number)),
+                Output::Whole(buffer) => garbage.slots.push(Slot::Whole(buffer, outputs.value(number))),
+            }
+        }
+        garbage.add_rows(Some(&outputs.rows), unwanted_rows);
+        if is_own {
+            self.rows = has_rows.then(|| outputs.rows.clone());
+            self.verdict = outputs.verdict.clone();
         }
     }
 
-    #[inline]
     pub fn progress(&self) -> Option<&Arc<Progress>> {
         self.progress.as_ref()
     }
@@ -153,64 +153,69 @@ impl Results {
         self.pending > 0
     }
 
-    /// The result, which from now on is kept as that of a node with no other is.
-    pub fn on_its_own(&mut self, result: usize) -> &mut Stored {
-        let slot = &mut self.slots[result];
-        let own = match std::mem::replace(slot, Slot::Released) {
-            Slot::Own(own) => own,
-            Slot::Row(row, value) => Stored::on_device(self.rows.take(row), &self.verdict, value).into(),
-            Slot::Whole(buffer, value) => Stored::on_device(buffer, &self.verdict, value).into(),
-            Slot::Running(number) => {
-                Stored::Running(self.progress.clone().expect("it is running"), number as usize).into()
-            }
+    /// The result, which from now on is kept on its own. If it is still running, the step and its number there instead.
+    pub fn on_its_own(&mut self, result: usize) -> Result<SharedStored, (Arc<Progress>, usize)> {
+        let (buffer, value) = match &self.slots[result] {
+            Slot::Own(stored) => return Ok(stored.clone()),
+            Slot::Running(number) => return Err((self.progress.clone().expect("it runs"), *number as usize)),
+            Slot::Row(row, value) => (self.rows.as_ref().expect("it has a row").take(*row), *value),
+            Slot::Whole(buffer, value) => (buffer.clone(), *value),
             Slot::Pending | Slot::Released => unreachable!("the result has been evaluated, and has a handle"),
         };
-        *slot = Slot::Own(own);
-        let Slot::Own(own) = slot else { unreachable!("it was just set") };
-        own
+        let suspect = self.verdict.clone().map(|verdict| Suspect { verdict, value });
+        let stored = SharedStored::new(Stored::Device(smallvec![buffer], suspect).into());
+        self.slots[result] = Slot::Own(stored.clone());
+        Ok(stored)
     }
 
-    /// The buffer in which the result was computed, if it has one to itself.
-    pub fn buffer(&self, result: usize) -> Option<&Buffer> {
-        match &self.slots[result] {
-            Slot::Whole(buffer, _) => Some(buffer),
-            Slot::Own(own) => own.buffer(),
-            _ => None,
+    /// Gives a result the value that another thread has computed apart, unless it has one by now.
+    pub fn offer(&mut self, result: usize, stored: &SharedStored) {
+        if let running @ Slot::Running(_) = &mut self.slots[result] {
+            *running = Slot::Own(stored.clone());
         }
     }
 
-    #[inline]
-    pub fn release(&mut self, result: usize) {
-        if let Some(row) = vacate(&mut self.slots[result], &mut self.pending) {
-            self.rows.release(row);
+    pub fn release(&mut self, results: impl Iterator<Item = usize>, garbage: &mut Garbage) {
+        let mut rows = Vec::new();
+        for result in results {
+            match std::mem::replace(&mut self.slots[result], Slot::Released) {
+                Slot::Pending => self.pending -= 1,
+                Slot::Row(row, _) => rows.push(row),
+                Slot::Running(_) | Slot::Released => {}
+                stored => garbage.slots.push(stored),
+            }
         }
-    }
-
-    pub fn release_all(&mut self, results: impl Iterator<Item = usize>) {
-        // Dropping a slot may lock a stack too, so that comes first.
-        let rows =
-            Vec::from_iter(results.filter_map(|result| vacate(&mut self.slots[result], &mut self.pending)));
-        self.rows.release_all(&rows);
-    }
-}
-
-/// Gives the row that the slot held, for the caller to release.
-#[inline]
-fn vacate(slot: &mut Slot, pending: &mut usize) -> Option<RowOf> {
-    match std::mem::replace(slot, Slot::Released) {
-        Slot::Row(row, _) => Some(row),
-        Slot::Pending => {
-            *pending -= 1;
-            None
-        }
-        _ => None,
+        garbage.add_rows(self.rows.as_ref(), rows);
     }
 }
 
 impl Drop for Results {
     fn drop(&mut self) {
-        if !self.rows.is_sole_holder() {
-            self.release_all(0..self.slots.len());
+        if let Some(rows) = &mut self.rows
+            && !rows.is_sole_holder()
+        {
+            let row = |slot: &Slot| if let Slot::Row(row, _) = slot { Some(*row) } else { None };
+            rows.release_all(&Vec::from_iter(self.slots.iter().filter_map(row)));
+        }
+    }
+}
+
+impl Garbage {
+    pub fn add_results(&mut self, results: Box<Results>) {
+        self.results.push(results);
+    }
+
+    fn add_rows(&mut self, stacks: Option<&Rows>, rows: Vec<RowOf>) {
+        if !rows.is_empty() {
+            self.rows.push((stacks.expect("it has rows").clone(), rows));
+        }
+    }
+}
+
+impl Drop for Garbage {
+    fn drop(&mut self) {
+        for (stacks, rows) in self.rows.drain(..) {
+            stacks.release_all(&rows);
         }
     }
 }

@@ -2,28 +2,30 @@
 
 use std::sync::Arc;
 
-use parking_lot::MappedMutexGuard;
 use smallvec::smallvec;
 
-use super::node::Handle;
-use super::results::Stored;
-use super::{context, plan_for};
+use super::results::{SharedStored, Stored};
+use super::{Handle, context, plan_for};
 use crate::ir::{Fingerprint, Id};
 use crate::passes::pipeline::Step;
-use crate::runtime::{Buffer, Execution, Recomputation, Runtime, Trigger};
+use crate::runtime::{Buffer, Execution, Recomputation, Runtime, Suspect, Trigger};
 use crate::types::{Error, Literal, Result, Sharding, Site};
 
-/// Where the array is, once it has been computed.
-#[inline]
-pub fn settled(array: &Handle) -> Result<MappedMutexGuard<'_, Stored>> {
+/// Where the array is. It waits while another thread is launching the step that computes it.
+pub fn settled(array: &Handle) -> Result<SharedStored> {
+    let result = array.at.result();
     loop {
-        let state = array.stored();
-        let (progress, output) = match &*state {
-            Stored::Running(progress, output) => (progress.clone(), *output),
-            Stored::Failed(error) => return Err(Error::clone(error)),
-            _ => return Ok(state),
+        let found =
+            array.with_node(|node| node.results.as_mut().expect("it was evaluated").on_its_own(result));
+        let (progress, output) = match found {
+            Ok(stored) => {
+                if let Stored::Failed(error) = &*stored.lock() {
+                    return Err(Error::clone(error));
+                }
+                return Ok(stored);
+            }
+            Err(running) => running,
         };
-        drop(state);
         let Some(apart) = progress.when_held_up(|it| it.recomputation(output, &array.kind().ty)) else {
             continue;
         };
@@ -31,14 +33,27 @@ pub fn settled(array: &Handle) -> Result<MappedMutexGuard<'_, Stored>> {
             Error::Replica(format!(
                 "the tensor made at {} needs another thread's collective, which is waiting for its members. Call \
                  mark_step() before you share its result",
-                array.node().site
+                array.site()
             ))
         })?;
-        let buffer = recompute(apart, array.node().site)?;
-        // The first value stands, since another thread may have read it.
-        if let running @ Stored::Running(..) = &mut *array.stored() {
-            *running = Stored::Device(smallvec![buffer], None);
-        }
+        let stored =
+            SharedStored::new(Stored::Device(smallvec![recompute(apart, array.site())?], None).into());
+        array.with_node(|node| node.results.as_mut().expect("it was evaluated").offer(result, &stored));
+    }
+}
+
+/// Returns once the step that computes the array has been queued, or is held up at a collective.
+pub fn wait_for_launch(array: &Handle) {
+    if let Some(progress) = array.with_node(|node| node.results.as_ref()?.progress().cloned()) {
+        progress.when_held_up(|_| ());
+    }
+}
+
+impl Handle {
+    /// Whether its value is a dry run's zeros.
+    pub fn is_uncomputed(&self) -> bool {
+        !self.is_pending()
+            && settled(self).is_ok_and(|it| it.lock().buffer().is_some_and(Buffer::is_uncomputed))
     }
 }
 
@@ -60,8 +75,15 @@ fn recompute(recomputation: Recomputation, site: Site) -> Result<Buffer> {
     judgement.of(results)
 }
 
+/// The buffer in which the array was computed, unless it is on the host.
+pub fn on_device(stored: &SharedStored) -> Option<(Buffer, Option<Suspect>)> {
+    let Stored::Device(copies, suspect) = &*stored.lock() else { return None };
+    Some((copies[0].clone(), suspect.clone()))
+}
+
 pub fn to_host(array: &Handle) -> Result<Arc<Literal>> {
-    let state = settled(array)?;
+    let stored = settled(array)?;
+    let state = stored.lock();
     match &*state {
         Stored::Host(literal) => Ok(literal.clone()),
         Stored::Deferred(produce) => {
@@ -77,13 +99,15 @@ pub fn to_host(array: &Handle) -> Result<Arc<Literal>> {
             suspect.map_or(Ok(()), |suspect| suspect.judge())?;
             Ok(Arc::new(literal))
         }
-        Stored::Running(..) | Stored::Failed(_) => unreachable!("the array has been computed"),
+        Stored::Failed(error) => Err(Error::clone(error)),
     }
 }
 
 /// The value then stays on `device`. Host data that `is_rearranged` goes up only in its new form, for [`replace_copy`].
 pub fn to_device(array: &Handle, runtime: &Runtime, device: usize, is_rearranged: bool) -> Result<Buffer> {
-    let (ty, mut state) = (&array.kind().ty, settled(array)?);
+    let ty = &array.kind().ty;
+    let stored = settled(array)?;
+    let mut state = stored.lock();
     // Host data goes up under the lock, so that threads which share it make one copy between them.
     let uploaded = match &*state {
         Stored::Device(copies, _) if runtime.owns(&copies[0]) && copies[0].sharding().is_none() => {
@@ -92,7 +116,7 @@ pub fn to_device(array: &Handle, runtime: &Runtime, device: usize, is_rearranged
             if nearest.device() == device {
                 return Ok(nearest);
             }
-            return runtime.transfer(nearest, ty, device).inspect(|copy| keep_copy(array, copy, runtime));
+            return runtime.transfer(nearest, ty, device).inspect(|copy| keep_copy(&stored, copy, runtime));
         }
         Stored::Device(copies, _) => runtime.adopt(&copies[0], ty, device)?,
         Stored::Host(literal) if is_rearranged => return Ok(runtime.staged(literal.clone(), device)),
@@ -103,7 +127,7 @@ pub fn to_device(array: &Handle, runtime: &Runtime, device: usize, is_rearranged
         Stored::Deferred(produce) if is_rearranged => return Ok(runtime.staged(produce(ty)?.into(), device)),
         Stored::Host(literal) => runtime.upload(literal, device)?,
         Stored::Deferred(produce) => runtime.upload_deferred(produce, ty, device)?,
-        Stored::Running(..) | Stored::Failed(_) => unreachable!("the array has been computed"),
+        Stored::Failed(error) => return Err(Error::clone(error)),
     };
     let suspect = if let Stored::Device(_, suspect) = &mut *state { suspect.take() } else { None };
     *state = Stored::Device(smallvec![uploaded.clone()], suspect);
@@ -121,39 +145,37 @@ pub fn to_mesh(
         let copies = mesh.iter().map(|&device| to_device(array, runtime, device, false));
         return runtime.replicated(copies.collect::<Result<_>>()?, &array.kind().ty, mesh);
     };
-    if let Stored::Device(copies, _) = &*settled(array)?
-        && copies[0].sharding() == Some(sharding)
-        && runtime.owns(&copies[0])
-    {
-        return Ok(copies[0].clone());
-    }
-    if let Stored::Device(copies, _) = &*settled(array)? {
-        runtime.check_is_real(&copies[0])?;
+    let stored = settled(array)?;
+    if let Some((buffer, _)) = on_device(&stored) {
+        if buffer.sharding() == Some(sharding) && runtime.owns(&buffer) {
+            return Ok(buffer);
+        }
+        runtime.check_is_real(&buffer)?;
     }
     let shards = match runtime.is_dry_run() {
         true => runtime.blank_shards(&array.kind().ty, sharding)?,
         false => runtime.upload_shards(&*to_host(array)?, sharding)?,
     };
-    *array.stored() = Stored::Device(smallvec![shards.clone()], None);
+    *stored.lock() = Stored::Device(smallvec![shards.clone()], None);
     Ok(shards)
 }
 
 /// Has the array keep `buffer`, which holds the same value, in place of its copy on that device.
 pub fn replace_copy(array: &Handle, buffer: Buffer, runtime: &Runtime) {
-    match &mut *array.stored() {
+    let Ok(stored) = settled(array) else { return };
+    match &mut *stored.lock() {
         Stored::Device(copies, _) => {
             let own = copies.iter_mut().find(|copy| copy.device() == buffer.device() && runtime.owns(copy));
             if let Some(copy) = own {
                 *copy = buffer;
             }
         }
-        state @ (Stored::Host(_) | Stored::Deferred(_)) => *state = Stored::Device(smallvec![buffer], None),
-        Stored::Running(..) | Stored::Failed(_) => unreachable!("the array has been computed"),
+        state => *state = Stored::Device(smallvec![buffer], None),
     }
 }
 
-fn keep_copy(array: &Handle, copy: &Buffer, runtime: &Runtime) {
-    if let Stored::Device(copies, _) = &mut *array.stored()
+fn keep_copy(stored: &SharedStored, copy: &Buffer, runtime: &Runtime) {
+    if let Stored::Device(copies, _) = &mut *stored.lock()
         && runtime.owns(&copies[0])
         && copies.iter().all(|other| other.device() != copy.device())
     {

@@ -1,24 +1,28 @@
 //! A snapshot as a graph for the compiler. Only a step that misses the cache needs one.
 
-use super::node::Node;
+use std::sync::Arc;
+
+use super::Kind;
+use super::logs::Logs;
 use super::snapshot::Snapshot;
 use crate::ir::{EntityRef, Graph, Id, Op, Operands, PerNode};
 use crate::passes::pipeline::Step;
 use crate::transform::{Origin, expand_macros};
+use crate::types::Site;
 
 impl Snapshot {
     pub fn to_step(&self) -> Step {
-        let (graph, makers) = self.to_graph();
+        let ops = self.ops();
+        let (graph, makers) = self.to_graph(&ops);
         let (graph, origins) = expand_macros(&graph);
         let site = |&Origin { node, within }: &Origin| {
-            let Node { kind, site, .. } = &*self.entries[makers[node]].node;
+            let (kind, site) = &ops[makers[node]];
             within.and_then(|id| kind.sites.get(id)).unwrap_or(site).to_owned()
         };
         let entry_of_node = Vec::from_iter(origins.values().map(|origin| origin.node));
         let last_nodes = makers.iter().filter(|&(id, &index)| {
-            let entry = &self.entries[index];
             let is_last = makers.get(Id::new(id.index() + 1)) != Some(&index);
-            is_last && !entry.is_stored && entry.node.kind.has_checks
+            is_last && self.entries[index].arrays > 0 && ops[index].0.has_checks
         });
         let check_ends =
             last_nodes.map(|(last, _)| Id::new(entry_of_node.partition_point(|&id| id <= last))).collect();
@@ -30,25 +34,37 @@ impl Snapshot {
         Step { graph, donatable, shardings: self.shardings.clone(), sites, check_ends }
     }
 
+    /// The kind and the line of each entry.
+    fn ops(&self) -> Vec<(Arc<Kind>, Site)> {
+        let Some(first) = self.entries.first() else { return Vec::new() };
+        let mut logs = Logs::starting_at(first.at.log);
+        let op = |at| {
+            let node = logs.node(at);
+            (node.kind.clone(), node.site)
+        };
+        self.entries.iter().map(|entry| entry.at).map(op).collect()
+    }
+
     /// Also gives, for each node, the entry that it comes from.
-    fn to_graph(&self) -> (Graph, PerNode<usize>) {
+    fn to_graph(&self, ops: &[(Arc<Kind>, Site)]) -> (Graph, PerNode<usize>) {
         let mut graph = Graph::default();
         let mut makers = Vec::new();
         // By the snapshot's numbers, which count up as these are pushed.
         let mut ids = Vec::<Id>::new();
         let mut inputs = self.inputs.iter().peekable();
-        for (index, entry) in self.entries.iter().enumerate().filter(|(_, entry)| !entry.is_stored) {
+        for (index, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.arrays > 0) {
             while let Some(input) = inputs.next_if(|input| input.number < entry.first) {
-                let kind = &self.entries[input.entry as usize].node.kind;
+                let (kind, _) = &ops[input.entry as usize];
                 let kind = kind.results.get(input.result as usize).unwrap_or(kind);
                 ids.push(graph.push_input(kind.ty.clone()));
                 makers.push(input.entry as usize);
             }
-            let kind = &entry.node.kind;
+            let (kind, _) = &ops[index];
             let operands: Operands = self.operands_of(index).iter().map(|&it| ids[it as usize]).collect();
             let id = graph.push(kind.op_with_scalars_from(graph.scalar_count()), &operands);
             if kind.results.is_empty() {
-                ids.push(id);
+                let first_result = || graph.push(Op::Result(0, kind.ty.clone()), &[id]);
+                ids.push(kind.op.is_tuple().then(first_result).unwrap_or(id));
             }
             for (number, result) in kind.results.iter().enumerate() {
                 ids.push(graph.push(Op::Result(number, result.ty.clone()), &[id]));

@@ -1,0 +1,219 @@
+//! What keeps an array alive.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::Kind;
+use super::logs::Logs;
+use super::node::{IN_BODY, Node, Reference};
+use super::results::Slot;
+use crate::ir::Op;
+use crate::types::{Sharding, Site};
+
+/// An array that may not have been computed yet: a node's only result, or one of a tuple's.
+pub struct Handle {
+    pub(super) at: Reference,
+    /// So that its type can be read without a lock.
+    kind: NonNull<Kind>,
+}
+
+// SAFETY: the pointer stands for a shared reference to a `Kind`, which is `Sync`.
+unsafe impl Send for Handle where Kind: Sync {}
+// SAFETY: as above.
+unsafe impl Sync for Handle where Kind: Sync {}
+impl std::panic::UnwindSafe for Handle {}
+impl std::panic::RefUnwindSafe for Handle {}
+
+/// Tells an array from any other that is alive.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct HandleId(pub(super) Reference);
+
+/// One handle to all of a tuple's results from its kind's `first_listed` on.
+#[derive(Clone)]
+pub struct List(pub(super) Handle);
+
+/// How a pending array is to be computed.
+pub struct Recipe {
+    /// That of the whole op, if the array is a tuple's.
+    pub kind: Arc<Kind>,
+    pub operands: Vec<Handle>,
+    pub scalar: Option<u64>,
+    pub site: Site,
+    pub clock: u64,
+}
+
+impl Handle {
+    /// Counts one more reference to a part of `node`, which lies `at`.
+    #[inline(always)]
+    pub(super) fn new(at: Reference, node: &mut Node) -> Handle {
+        node.count(at.part);
+        let kind: &Kind = node.kind.results.get(at.part as usize).unwrap_or(&node.kind);
+        Handle { at, kind: kind.into() }
+    }
+
+    /// That of the op which made it, or for a tuple's result one with its type.
+    #[inline]
+    pub fn kind(&self) -> &Kind {
+        // SAFETY: this handle keeps its node alive, and a node never lets go of its kind, nor a kind of its results'.
+        unsafe { self.kind.as_ref() }
+    }
+
+    #[inline]
+    pub fn id(&self) -> HandleId {
+        HandleId(self.at)
+    }
+
+    #[inline]
+    pub(super) fn with_node<R>(&self, body: impl FnOnce(&mut Node) -> R) -> R {
+        body(self.at.log.0.lock().get_mut(self.at.index).expect("a handle keeps its node alive"))
+    }
+
+    pub fn site(&self) -> Site {
+        self.with_node(|node| node.site)
+    }
+
+    pub fn clock(&self) -> u64 {
+        self.with_node(|node| node.clock)
+    }
+
+    /// Whether it belongs to a traced function, and so has no value.
+    pub fn is_in_a_body(&self) -> bool {
+        self.clock() >= IN_BODY
+    }
+
+    pub fn is_data_made_in_a_body(&self) -> bool {
+        self.clock() == 1 && matches!(self.kind().op, Op::Input(..))
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.with_node(|node| node.is_array_pending(self.at.result()))
+    }
+
+    /// How the array is spread over devices, or will be if that is known.
+    #[inline]
+    pub fn sharding(&self) -> Option<Arc<Sharding>> {
+        if Sharding::has_been_made() { self.find_sharding() } else { None }
+    }
+
+    fn find_sharding(&self) -> Option<Arc<Sharding>> {
+        let declared = || self.kind().sharding.clone();
+        let slot = self.with_node(|node| Some(node.results.as_ref()?.slot(self.at.result()).clone()));
+        match slot {
+            Some(Slot::Whole(buffer, _)) => buffer.sharding().cloned(),
+            Some(Slot::Own(stored)) => {
+                stored.lock().buffer().map_or_else(declared, |it| it.sharding().cloned())
+            }
+            _ => declared(),
+        }
+    }
+
+    /// `None` unless the array is pending.
+    pub fn recipe(&self) -> Option<Recipe> {
+        let mut logs = Logs::starting_at(self.at.log);
+        let node = logs.node(self.at);
+        if !node.is_array_pending(self.at.result()) {
+            return None;
+        }
+        node.pins += 1;
+        let (kind, scalar, site, clock) = (node.kind.clone(), node.scalar(), node.site, node.clock);
+        let mut operands = Vec::new();
+        for operand in node.operands().to_vec() {
+            operands.extend(handles_to(operand, logs.node(operand)));
+        }
+        let mut releases = Default::default();
+        logs.unpin(self.at, &mut releases);
+        logs.finish(releases);
+        Some(Recipe { kind, operands, scalar, site, clock })
+    }
+
+    /// The op that made it, and which of that op's arrays it is.
+    pub fn place(&self) -> (HandleId, usize) {
+        (HandleId(self.at.whole()), self.at.result())
+    }
+
+    /// A clone of this handle, or one for each array if it is a list's.
+    pub fn arrays(&self) -> Vec<Handle> {
+        self.with_node(|node| handles_to(self.at, node).collect())
+    }
+
+    /// Clones of those that are pending.
+    pub fn pending_among<'a>(handles: impl Iterator<Item = &'a Handle>) -> Vec<Handle> {
+        let mut handles = handles.peekable();
+        let Some(first) = handles.peek() else { return Vec::new() };
+        let mut logs = Logs::starting_at(first.at.log);
+        let mut pending = Vec::new();
+        for handle in handles {
+            let node = logs.node(handle.at);
+            if node.is_array_pending(handle.at.result()) {
+                pending.push(Handle::new(handle.at, node));
+            }
+        }
+        pending
+    }
+
+    /// Under one lock, so `visit` must not touch a handle.
+    pub fn for_each_site<'a>(handles: impl Iterator<Item = &'a Handle>, mut visit: impl FnMut(Site)) {
+        let mut handles = handles.peekable();
+        let Some(first) = handles.peek() else { return };
+        let mut logs = Logs::starting_at(first.at.log);
+        handles.for_each(|handle| visit(logs.node(handle.at).site));
+    }
+
+    /// Drops them under one lock.
+    pub fn drop_all(handles: Vec<Handle>) {
+        if let Some(first) = handles.first() {
+            Logs::starting_at(first.at.log).release_all(handles.into_iter().map(Handle::into_reference));
+        }
+    }
+
+    /// The reference stays counted.
+    #[inline]
+    pub(super) fn into_reference(self) -> Reference {
+        std::mem::ManuallyDrop::new(self).at
+    }
+}
+
+fn handles_to(at: Reference, node: &mut Node) -> impl Iterator<Item = Handle> {
+    let parts = match at.part {
+        Reference::LIST => node.kind.first_listed as u32..=node.kind.results.len() as u32 - 1,
+        part => part..=part,
+    };
+    parts.map(move |part| Handle::new(Reference { part, ..at }, node))
+}
+
+impl List {
+    pub fn kind(&self) -> &Kind {
+        self.0.kind()
+    }
+
+    /// It stands for each of its [arrays](Handle::arrays) in turn. Only a macro takes such an operand.
+    pub fn as_operand(&self) -> &Handle {
+        &self.0
+    }
+}
+
+impl Clone for Handle {
+    #[inline]
+    fn clone(&self) -> Handle {
+        self.with_node(|node| node.count(self.at.part));
+        Handle { at: self.at, kind: self.kind }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let part = self.at.part;
+        // Most are not the last of their part, since an op has read them.
+        let has_others = |node: &mut Node| {
+            let has_others = node.references > 1 && node.count_of(part).is_none_or(|count| *count > 1);
+            if has_others {
+                node.references -= 1;
+                node.count_of(part).into_iter().for_each(|count| *count -= 1);
+            }
+            has_others
+        };
+        if !self.with_node(has_others) {
+            Logs::starting_at(self.at.log).release_all(std::iter::once(self.at));
+        }
+    }
+}
