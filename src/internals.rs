@@ -28,7 +28,7 @@ pub use crate::passes::segment::{Cut, Segment};
 pub use crate::passes::select::select_kernels;
 pub use crate::passes::tile::tile;
 pub use crate::runtime::cache::disk;
-use crate::runtime::{Execution, Trigger};
+use crate::runtime::{Execution, Inputs, Trigger};
 pub use crate::target::Target;
 pub use crate::target::kernel::Unit;
 pub use crate::trace::pending_step as recorded_step;
@@ -79,9 +79,15 @@ pub fn run_sharded(
     };
     let inputs = inputs.iter().enumerate().map(upload).collect::<Result<_>>()?;
     let evidence = plan.blank_evidence();
-    let outputs =
-        Execution::new(runtime.clone(), plan, 0, inputs, scalars.to_vec(), evidence, &mut |_, _| {})?
-            .run_alone()?;
+    let outputs = Execution::new(
+        runtime.clone(),
+        0,
+        Inputs::of(plan, inputs),
+        scalars.to_vec(),
+        evidence,
+        &mut |_, _| {},
+    )?
+    .run_alone()?;
     outputs.iter().zip(&graph.outputs).map(|(buffer, &id)| buffer.storage().download(&graph[id].ty)).collect()
 }
 

@@ -333,7 +333,7 @@ impl Pullback {
     fn apply(&self, arguments: &[&Tensor]) -> SmallVec<[Tensor; 1]> {
         let read: SmallVec<[&Tensor; 8]> = self.reads.iter().map(|&place| arguments[place]).collect();
         match &self.call {
-            Some(kind) => [Tensor::apply_kind(kind.clone(), &read)].into(),
+            Some(kind) => [Tensor::apply_kind(kind, &read)].into(),
             None => Tensor::replay(&self.function.body, &read).into(),
         }
     }

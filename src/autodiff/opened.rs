@@ -22,7 +22,7 @@ impl Opened {
     pub fn of(function: &Arc<Function>, operands: &[Tensor], is_watched: &[bool]) -> Opened {
         let body = &function.body;
         let kind = Kind::shared(&Op::Call(function.clone()), operands.iter().map(Tensor::kind));
-        let values = Tensor::apply_tuple_kind(kind, &Vec::from_iter(operands));
+        let values = Tensor::apply_tuple_kind(&kind, &Vec::from_iter(operands));
         let known: FxHashMap<Id, Tensor> = body.outputs.iter().copied().zip(values).collect();
         let mut known_results = FxHashMap::default();
         for (id, node) in body.iter() {
@@ -63,7 +63,8 @@ fn push(contents: &mut Contents, op: &Op, operands: &[u32], known: Option<Vec<Te
     let is_taped = operands.iter().any(|&number| contents.is_watched(number))
         && results.iter().any(|result| result.dtype().is_float());
     if is_taped {
-        return contents.push_op(Rule::Of(Kind::shared(op, x.iter().map(Tensor::kind))), operands, &results);
+        operands.iter().for_each(|&number| contents.push_operand(number));
+        return contents.push_rule(Rule::Of(Kind::shared(op, x.iter().map(Tensor::kind))), &results);
     }
     let first = contents.array_count() as u32;
     for result in &results {

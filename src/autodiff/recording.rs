@@ -12,9 +12,9 @@ use super::backward::{Sums, Walk};
 use crate::ir::{Digest, Fingerprint};
 use crate::tensor::tape::Tape;
 use crate::tensor::taped::Contents;
-use crate::tensor::{Macro, Tensor, TensorList, without_autocast};
+use crate::tensor::{Draft, Macro, Tensor, TensorList, without_autocast};
 use crate::trace;
-use crate::trace::memo::{Remembered, remembered};
+use crate::trace::memo::{Remembered, recall, remember};
 
 pub struct Recording {
     pub(super) tape: Tape,
@@ -133,7 +133,10 @@ impl Recording {
         sums: &mut Sums,
     ) -> Pulled {
         let key = Fingerprint::of(&(history.fingerprint(), &entries));
-        let stretch = remembered(key, || self.trace_stretch(entries, count, sums));
+        let stretch = match recall(key) {
+            Some(stretch) => stretch,
+            None => remember(key, self.trace_stretch(entries, count, sums)),
+        };
         let take = |number| sums.remove(number).expect("the key covers which there are");
         let taken = Vec::from_iter(stretch.takes.iter().map(take));
         let read = stretch.reads.iter().map(|&number| self.contents.operand(number));
@@ -156,25 +159,20 @@ impl Recording {
         takes.sort_unstable();
 
         let types_of_sums = takes.iter().map(|number| sums[number].ty());
-        let types =
-            Vec::from_iter(types_of_sums.chain(touched.iter().map(|&it| &contents.array(it).kind().ty)));
-        let mut gives = Vec::new();
+        let draft = Draft::new(types_of_sums.chain(touched.iter().map(|&it| &contents.array(it).kind().ty)));
+        let (taken, arrays) = draft.parameters.split_at(takes.len());
+        let by_number = FxHashMap::from_iter(touched.iter().zip(arrays));
+        let tensor = |number| by_number[&number].clone();
+        let mut walk =
+            Walk::new(contents, &tensor, takes.iter().copied().zip(taken.iter().cloned()).collect());
+        walk.through(entries);
+        let given = match count {
+            Some(count) => walk.finish(count),
+            None => walk.into_sums(),
+        };
+        let (gives, gradients): (Vec<u32>, Vec<Tensor>) = given.into_iter().unzip();
         // A dry run charges each line for its gradients too.
-        let backward = Macro::trace(&types, takes.len(), 0, trace::is_dry_run(), |parameters| {
-            let (taken, arrays) = parameters.split_at(takes.len());
-            let by_number = FxHashMap::from_iter(touched.iter().zip(arrays));
-            let tensor = |number| by_number[&number].clone();
-            let mut walk =
-                Walk::new(contents, &tensor, takes.iter().copied().zip(taken.iter().cloned()).collect());
-            walk.through(entries);
-            let given = match count {
-                Some(count) => walk.finish(count),
-                None => walk.into_sums(),
-            };
-            let gradients;
-            (gives, gradients) = given.into_iter().unzip();
-            gradients
-        });
+        let backward = draft.finish(&gradients, takes.len(), 0, trace::is_dry_run());
         let reads = backward.reads.iter().map(|&place| touched[place as usize]).collect();
         Stretch { backward, takes, reads, gives: Numbers::of(gives) }
     }

@@ -159,7 +159,7 @@ impl Attention {
         if p == 0.0 {
             return None;
         }
-        let probability = Tensor::splat(dtype.encode(Number::Float(p)), one_number(dtype, heads.rank()));
+        let probability = Tensor::splat(dtype.encode(Number::Float(p)), &one_number(dtype, heads.rank()));
         Some([Tensor::random_keys(&heads.grouped([1, 1])), probability])
     }
 
@@ -197,7 +197,7 @@ impl Attention {
             mask: self.mask.clone(),
             key_mask,
             documents,
-            offset: start.map(|start| Tensor::splat(start as u64, number.clone())),
+            offset: start.map(|start| Tensor::splat(start as u64, &number)),
             // Padding makes data of these, as of any constant that changes with the sizes.
             lengths: [queries, len].map(|len| Tensor::constant(len as f64, number.clone())),
         }

@@ -52,6 +52,17 @@ impl CrossEntropy {
     /// [`Error::Data`](crate::Error::Data).
     #[track_caller]
     pub fn loss(&self, logits: &Tensor, target: &Tensor) -> Tensor {
+        // The smoothing is a run-time scalar, so that it may follow a schedule.
+        if self.label_smoothing != 0.0 || target.dtype().is_float() {
+            return self.loss_with(logits, target, self.weight.as_ref());
+        }
+        one_op!((self.reduction, self.ignore_index), [logits, target], [weight = self.weight.as_ref()], {
+            self.loss_with(logits, target, weight)
+        })
+    }
+
+    #[track_caller]
+    fn loss_with(&self, logits: &Tensor, target: &Tensor, weight: Option<&Tensor>) -> Tensor {
         let (op, smoothing) = ("cross_entropy", self.label_smoothing);
         logits.require_float(op);
         require!(logits.rank() > 0, [logits], "{op}: the logits need an axis of classes");
@@ -59,71 +70,40 @@ impl CrossEntropy {
             (0.0..=1.0).contains(&smoothing),
             "{op}: label smoothing must be from 0 to 1, got {smoothing}"
         );
-        let axis = class_axis(logits);
-        let classes = logits.shape()[axis];
+        let axis = usize::from(logits.rank() > 1);
+        let (scores, classes) = (logits.widened().movedim(axis, -1), logits.shape()[axis]);
         require!(classes > 0 || target.numel() == 0, [logits], "{op}: the logits have no classes");
-        if let Some(weight) = &self.weight {
+        let weight = weight.map(|weight| weight.cast(scores.dtype()));
+        if let Some(weight) = &weight {
             require!(weight.shape() == [classes], [logits, weight], "{op}: needs a weight for each class");
         }
+        let weighted = |x: &Tensor| weight.as_ref().map_or_else(|| x.clone(), |weight| x * weight);
         if target.dtype().is_float() {
             require_same_shape(op, logits, target);
-            let (scores, weight) = scores_and_weight(logits, self.weight.as_ref());
             let smoothed =
                 target.widened().movedim(axis, -1) * (1.0 - smoothing) + smoothing / classes as f64;
-            return self.reduction.apply(-(weighted(&scores.log_softmax(-1), &weight) * smoothed).sum(-1));
+            return self.reduction.apply(-(weighted(&scores.log_softmax(-1)) * smoothed).sum(-1));
         }
-        let (before, after) = (&logits.shape()[..axis], &logits.shape()[axis + 1..]);
-        let fits = target.shape().iter().eq(before.iter().chain(after));
+        let fits = target.shape() == &scores.shape()[..scores.rank() - 1];
         require!(fits, [logits, target], "{op}: the labels must have the logits' shape without axis {axis}");
         let labels =
             target.as_indices(op).checked(op, Requirement::Label { classes, ignored: self.ignore_index });
-        if smoothing > 0.0 {
-            return self.of_labels(logits, &labels, self.weight.as_ref());
-        }
-        let CrossEntropy { reduction, ignore_index, .. } = self;
-        one_op!((reduction, ignore_index), [logits, labels], [weight = self.weight.as_ref()], {
-            self.of_labels(logits, labels, weight)
-        })
-    }
-
-    #[track_caller]
-    fn of_labels(&self, logits: &Tensor, labels: &Tensor, weight: Option<&Tensor>) -> Tensor {
-        let smoothing = self.label_smoothing;
-        let (scores, weight) = scores_and_weight(logits, weight);
         let is_counted = labels.ne(self.ignore_index);
         let shares = match &weight {
-            Some(weight) => is_counted.if_else(weight.gathered(0, 0, labels), lit(0)),
+            Some(weight) => is_counted.if_else(weight.gathered(0, 0, &labels), lit(0)),
             None => is_counted.cast(scores.dtype()),
         };
         // The gradient of the smoothed part would multiply the probabilities of an ignored row, which may be NaN.
         let scores = if smoothing == 0.0 { scores } else { is_counted.unsqueeze(-1).if_else(scores, lit(0)) };
         let log_probabilities = scores.log_softmax(-1);
-        let operands = [&scores, &log_probabilities, labels, &is_counted, &shares];
+        let operands = [&scores, &log_probabilities, &labels, &is_counted, &shares];
         let loss = negative_log_likelihood(self.reduction, operands);
         if smoothing == 0.0 {
             return loss;
         }
-        let uniform =
-            reduced(self.reduction, &weighted(&log_probabilities, &weight).sum(-1), &is_counted, &shares);
-        loss * (1.0 - smoothing) - uniform * (smoothing / scores.size(-1) as f64)
+        let uniform = reduced(self.reduction, &weighted(&log_probabilities).sum(-1), &is_counted, &shares);
+        loss * (1.0 - smoothing) - uniform * (smoothing / classes as f64)
     }
-}
-
-fn class_axis(logits: &Tensor) -> usize {
-    usize::from(logits.rank() > 1)
-}
-
-/// The logits with their classes last, and the classes' weights, both in at least `f32`.
-#[track_caller]
-fn scores_and_weight(logits: &Tensor, weight: Option<&Tensor>) -> (Tensor, Option<Tensor>) {
-    let scores = logits.widened().movedim(class_axis(logits), -1);
-    let weight = weight.map(|weight| weight.cast(scores.dtype()));
-    (scores, weight)
-}
-
-#[track_caller]
-fn weighted(x: &Tensor, weight: &Option<Tensor>) -> Tensor {
-    if let Some(weight) = weight { x * weight } else { x.clone() }
 }
 
 #[track_caller]

@@ -2,29 +2,30 @@
 
 use super::buffer::{Buffer, Cropped, Slots};
 use super::unstack::view_of;
-use super::{Inputs, Plan, Rows, Runtime, view};
-use crate::passes::segment::{Cut, Padding, Stack};
+use super::{Inputs, Plan, Rows, Runtime, stacks, view};
+use crate::passes::segment::{Padding, Stack};
 use crate::types::{Literal, Result, Type};
 
 impl Runtime {
     /// The slots at the start of a run. `moved` is as for [`Execution::new`](super::Execution::new).
     pub(super) fn arrange(
         &self,
-        cut: &Cut,
-        mut inputs: Inputs,
+        Inputs { plan, count, slots: Slots(mut slots), .. }: Inputs,
         device: usize,
         moved: &mut dyn FnMut(usize, Buffer),
     ) -> Result<Slots> {
         let Runtime(shared) = self;
-        let count = inputs.len();
+        let cut = &plan.cut;
         self.give_up_sparse_stacks();
-        let mut slots = vec![None; cut.slots];
         for Stack { slot, ty, rows: numbers } in &cut.stacked_inputs {
-            slots[*slot] = inputs.take_whole(numbers);
             if slots[*slot].is_some() {
                 continue;
             }
-            let rows = Vec::from_iter(numbers.iter().flatten().filter_map(|&number| inputs.take(number)));
+            let rows = Vec::from_iter(numbers.iter().flatten().filter_map(|&row| slots[row].take()));
+            slots[*slot] = stacks::whole_of(&rows);
+            if slots[*slot].is_some() {
+                continue;
+            }
             let padded = cut.padded_inputs.iter().find(|it| it.slot == *slot).map_or(ty, |it| &it.padded);
             let whole = self.cropped(self.stacked(&rows, ty, padded, device)?, padded, ty);
             slots[*slot] = Some(whole.clone());
@@ -35,8 +36,7 @@ impl Runtime {
         let mut paddings = cut.padded_inputs.iter().peekable();
         for (number, slot) in slots[..count + cut.stacked_inputs.len()].iter_mut().enumerate() {
             let padding = paddings.next_if(|it| it.slot == number);
-            let input = if number < count { inputs.take(number) } else { slot.take() };
-            let Some(input) = input else { continue };
+            let Some(input) = slot.take() else { continue };
             *slot = Some(match (padding, Cropped::of(&input)) {
                 (Some(padding), Some(cropped)) if cropped.padded == padding.padded => cropped.whole.clone(),
                 (Some(Padding { exact, padded, .. }), _) => {

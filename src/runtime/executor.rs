@@ -9,7 +9,7 @@ use super::in_flight::Queued;
 use super::loops::Loop;
 use super::plan::{Compiled, Packs, Plan, Runnable};
 use super::verdict::{Evidence, Verdict};
-use super::{Buffer, Inputs, Output, Rows, Runtime};
+use super::{Buffer, Inputs, Output, Place, Rows, Runtime};
 use crate::backend::{Argument, Launched};
 use crate::ir::{Collective, Id, Op};
 use crate::passes::segment::{Invocation, Slot};
@@ -28,6 +28,8 @@ pub struct Outputs {
     pub rows: Rows,
     /// `None` if no output can depend on bad data.
     pub verdict: Option<Arc<Verdict>>,
+    /// `None` if they are spread over a mesh.
+    pub place: Option<Place>,
     plan: Arc<Plan>,
     slots: Slots,
 }
@@ -66,14 +68,14 @@ impl Execution {
     /// and the new place of each input that had to be copied into a stack, or into or out of padding.
     pub fn new(
         runtime: Runtime,
-        plan: Arc<Plan>,
         device: usize,
         inputs: Inputs,
         mut scalars: Vec<u64>,
         evidence: Evidence,
         moved: &mut dyn FnMut(usize, Buffer),
     ) -> Result<Self> {
-        let slots = runtime.arrange(&plan.cut, inputs, device, moved)?;
+        let plan = inputs.plan.clone();
+        let slots = runtime.arrange(inputs, device, moved)?;
         scalars.splice(..0, plan.cut.own_scalars.iter().copied());
         let packs = plan.packs.lock().remove(&device).unwrap_or_default();
         let mut execution = Execution {
@@ -144,10 +146,11 @@ impl Execution {
     pub fn finish(mut self) -> (Outputs, Queued) {
         let rows = self.runtime.hand_out(&self.plan, &mut self.slots);
         self.gather_reports();
+        let place = self.plan.mesh.is_none().then(|| self.runtime.place(self.device));
         let Execution { plan, device, slots, mut queued, evidence, .. } = self;
         let verdict = evidence.into_verdict(queued.last().map(|(_, launch)| launch.clone()));
         queued.extend(verdict.clone().map(|verdict| (device, verdict as _)));
-        (Outputs { rows, verdict, plan, slots }, queued)
+        (Outputs { rows, verdict, place, plan, slots }, queued)
     }
 
     /// The slot of each report.

@@ -19,6 +19,7 @@ mod diagnostics;
 mod dry_run;
 mod executor;
 mod in_flight;
+mod inputs;
 mod loops;
 mod partition;
 mod plan;
@@ -33,6 +34,7 @@ mod verdict;
 mod view;
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
 
@@ -46,10 +48,11 @@ pub use diagnostics::explain::{Recompile, Trigger};
 pub use diagnostics::metrics::Metrics;
 pub use executor::{Contribution, Execution, Outputs};
 pub use in_flight::{InFlight, Queued};
+pub use inputs::Inputs;
 use parking_lot::Mutex;
 pub use plan::Plan;
 pub use recompute::Recomputation;
-pub use rows::{Inputs, Output, RowOf, Rows};
+pub use rows::{Output, RowOf, Rows};
 use stacks::{Row, Stacks};
 pub use verdict::{Evidence, Suspect, Verdict};
 
@@ -62,6 +65,16 @@ use crate::types::{Error, Literal, Result, Type};
 
 /// How many reports of new steps a runtime keeps.
 const KEPT_REPORTS: usize = 64;
+
+/// How many runtimes have started.
+static RUNTIMES: AtomicU64 = AtomicU64::new(0);
+
+/// One device of one runtime.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Place {
+    runtime: u64,
+    device: usize,
+}
 
 /// A backend with its own settings, caches and metrics. Clones share them.
 ///
@@ -90,6 +103,7 @@ impl std::fmt::Debug for Runtime {
 
 struct Shared {
     config: Config,
+    id: u64,
     backend: Box<dyn Backend>,
     target: Target,
     caches: Caches,
@@ -150,6 +164,7 @@ impl Runtime {
         };
         let gauge = Arc::new(Gauge { is_dry_run: config.dry_run.is_some(), ..Gauge::default() });
         Runtime(Arc::new(Shared {
+            id: RUNTIMES.fetch_add(1, Relaxed),
             target: if config.kernels { target } else { target.without_kernels() },
             backend,
             caches: Caches::new(&config),
@@ -254,9 +269,8 @@ impl Runtime {
         Row::of(buffer).map_or_else(is_own, |row| self.0.stacks.own(&row.stack))
     }
 
-    /// Whether a step on this one device needs no copy of the buffer.
-    pub(crate) fn takes_as_it_is(&self, buffer: &Buffer, device: usize) -> bool {
-        buffer.device() == device && buffer.sharding().is_none() && self.owns(buffer)
+    pub(crate) fn place(&self, device: usize) -> Place {
+        Place { runtime: self.0.id, device }
     }
 
     /// A buffer of this runtime's, on any of its devices.

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::buffer::Buffer;
 use super::diagnostics::counts::StepCounts;
 use super::diagnostics::explain::Outline;
-use super::rows::OutputRows;
+use super::rows::{OutputRows, RowOf, input_rows};
 use super::verdict::{Dependences, Evidence};
 use crate::backend::Executable;
 use crate::ir::{Fingerprint, Graph};
@@ -100,6 +100,7 @@ pub struct Plan {
     pub(super) runs: Vec<Run>,
     /// For each slot, whether it is an input that is stacked or padded. It ends with the last that is.
     pub(super) is_rearranged: Vec<bool>,
+    pub(super) input_rows: Vec<Option<RowOf>>,
     pub(super) output_rows: OutputRows,
     pub(super) ops: usize,
     pub(super) parameters: usize,
@@ -138,6 +139,7 @@ impl Plan {
             (step.len() - step.inputs().len(), step.parameter_count(), Mutex::default());
         Plan {
             is_rearranged: rearranged_slots(&cut),
+            input_rows: input_rows(&cut),
             output_rows: OutputRows::of(&cut),
             cut,
             runnables,

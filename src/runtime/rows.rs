@@ -3,9 +3,8 @@
 
 use std::sync::Arc;
 
-use super::Runtime;
 use super::buffer::Buffer;
-use super::stacks::{Row, Stack};
+use super::stacks::Stack;
 use crate::passes::segment::Cut;
 
 /// The stacks that one step gave.
@@ -15,8 +14,8 @@ pub struct Rows(pub(super) Arc<[Arc<Stack>]>);
 /// One of the [`Rows`]. Whoever is handed it as an output holds it, and must release it.
 #[derive(Clone, Copy)]
 pub struct RowOf {
-    stack: u32,
-    index: u32,
+    pub(super) stack: u32,
+    pub(super) index: u32,
 }
 
 pub enum Output {
@@ -48,11 +47,6 @@ impl Rows {
     pub fn is_sole_holder(&mut self) -> bool {
         Arc::get_mut(&mut self.0).is_some_and(|all| all.iter().all(|stack| Arc::strong_count(stack) == 1))
     }
-
-    /// Whether a step on this device can take them as they are.
-    pub fn are_on(&self, runtime: &Runtime, device: usize) -> bool {
-        self.0.first().is_some_and(|stack| stack.device == device && runtime.0.stacks.own(stack))
-    }
 }
 
 /// Which of a plan's outputs are rows.
@@ -81,88 +75,15 @@ impl OutputRows {
     }
 }
 
-/// A step's inputs, in order. Their rows are borrowed from tensors that outlive this.
-#[derive(Default)]
-pub struct Inputs {
-    /// `None` once taken.
-    list: Vec<Option<Input>>,
-    sources: Vec<Rows>,
-}
-
-enum Input {
-    Buffer(Buffer),
-    Row { source: u32, row: RowOf },
-}
-
-impl FromIterator<Buffer> for Inputs {
-    fn from_iter<I: IntoIterator<Item = Buffer>>(buffers: I) -> Inputs {
-        Inputs { list: buffers.into_iter().map(|it| Some(Input::Buffer(it))).collect(), sources: Vec::new() }
-    }
-}
-
-impl Inputs {
-    /// Each must then be set.
-    pub fn blank(count: usize) -> Inputs {
-        Inputs { list: std::iter::repeat_with(|| None).take(count).collect(), sources: Vec::new() }
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.list.len()
-    }
-
-    #[inline]
-    pub fn set(&mut self, number: usize, buffer: Buffer) {
-        self.list[number] = Some(Input::Buffer(buffer));
-    }
-
-    /// Returns what [`set_row`](Inputs::set_row) is to call them.
-    pub fn add_source(&mut self, rows: &Rows) -> u32 {
-        if !self.sources.last().is_some_and(|last| Arc::ptr_eq(&last.0, &rows.0)) {
-            self.sources.push(rows.clone());
-        }
-        self.sources.len() as u32 - 1
-    }
-
-    #[inline]
-    pub fn set_row(&mut self, number: usize, source: u32, row: RowOf) {
-        self.list[number] = Some(Input::Row { source, row });
-    }
-
-    /// The input with this number, unless it has been taken.
-    #[inline]
-    pub(super) fn take(&mut self, number: usize) -> Option<Buffer> {
-        Some(match self.list[number].take()? {
-            Input::Buffer(buffer) => buffer,
-            Input::Row { source, row } => {
-                self.sources[source as usize].0[row.stack as usize].hold(row.index as usize)
-            }
-        })
-    }
-
-    /// If the inputs with these numbers are all the rows of one buffer, in order, takes them as that.
-    pub(super) fn take_whole(&mut self, numbers: &[Option<usize>]) -> Option<Buffer> {
-        let (stack, _) = self.row(numbers[0]?)?;
-        let is_in_place = |(place, number): (usize, &Option<usize>)| {
-            let row = number.and_then(|number| self.row(number));
-            row.is_some_and(|(other, index)| index == place && Arc::ptr_eq(other, stack))
-        };
-        if stack.ty.shape[0] != numbers.len() || !numbers.iter().enumerate().all(is_in_place) {
-            return None;
-        }
-        let whole = stack.state.lock().whole.clone()?;
-        for &number in numbers.iter().flatten() {
-            self.list[number] = None;
-        }
-        Some(whole)
-    }
-
-    #[inline]
-    fn row(&self, number: usize) -> Option<(&Arc<Stack>, usize)> {
-        match self.list[number].as_ref()? {
-            Input::Buffer(buffer) => Row::of(buffer).map(|row| (&row.stack, row.index)),
-            Input::Row { source, row } => {
-                Some((&self.sources[*source as usize].0[row.stack as usize], row.index as usize))
-            }
+/// For each input up to the last that a plan wants as a row, which.
+pub(super) fn input_rows(cut: &Cut) -> Vec<Option<RowOf>> {
+    let mut of_input = Vec::new();
+    for (stack, stacked) in (0..).zip(&cut.stacked_inputs) {
+        for (index, number) in (0..).zip(&stacked.rows) {
+            let Some(number) = *number else { continue };
+            of_input.resize(of_input.len().max(number + 1), None);
+            of_input[number] = Some(RowOf { stack, index });
         }
     }
+    of_input
 }

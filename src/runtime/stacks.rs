@@ -49,12 +49,6 @@ pub(super) struct Row {
 }
 
 impl Stack {
-    /// A buffer that holds a row which is in use.
-    pub fn hold(self: &Arc<Stack>, index: usize) -> Buffer {
-        self.state.lock().holders[index] += 1;
-        self.take_over(index)
-    }
-
     /// A buffer that holds a row in the caller's place.
     pub fn take_over(self: &Arc<Stack>, index: usize) -> Buffer {
         Buffer::new(Box::new(Row { stack: self.clone(), index }), self.device, 0, &self.owner.gauge)
@@ -154,4 +148,14 @@ impl Stacks {
     pub fn own(&self, stack: &Stack) -> bool {
         Arc::ptr_eq(&stack.owner.sparse, &self.sparse)
     }
+}
+
+/// The buffer whose rows these are, in this order, if there is one.
+pub(super) fn whole_of(rows: &[Buffer]) -> Option<Buffer> {
+    let stack = &Row::of(&rows[0])?.stack;
+    let is_in_place = |(index, row): (usize, &Buffer)| {
+        Row::of(row).is_some_and(|row| row.index == index && Arc::ptr_eq(&row.stack, stack))
+    };
+    (stack.ty.shape[0] == rows.len() && rows.iter().enumerate().all(is_in_place))
+        .then(|| stack.state.lock().whole.clone())?
 }

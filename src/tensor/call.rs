@@ -8,10 +8,8 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use super::handle::Backward;
-use smallvec::SmallVec;
 
 use super::record::taped;
-use super::tape;
 use super::taped::Rule;
 use super::{Tensor, Traced, is_autocasting, require, without_autocast};
 use crate::ir::{Attributes, Function, Graph, Op};
@@ -30,30 +28,27 @@ macro_rules! composite {
 }
 pub(crate) use composite;
 
-/// The call that this thread has traced for the signature, or else a new one of `body`.
+/// A call of `body`, which this thread then knows by its signature.
 #[track_caller]
-#[inline]
-fn kind_of_composite(
+#[cold]
+fn trace_composite(
     name: &str,
     signature: Signature,
     operands: &[&Tensor],
     body: &dyn Fn(&[Tensor]) -> Vec<Tensor>,
 ) -> Arc<Kind> {
-    context::with(|context| context.kinds.of_composite(&signature)).unwrap_or_else(|| {
-        let _anew = context::scoped(|context| &mut context.recorder.rule_depth, 0);
-        let _own_dtypes = without_autocast();
-        let traced = Traced::of("", &Vec::from_iter(operands.iter().map(|it| it.ty())), body);
-        let kinds = operands.iter().map(|operand| operand.kind());
-        let kind =
-            Function::new(name, traced.into_body(), None).and_then(|it| Kind::new(Op::Call(it), kinds));
-        let kind = kind.expect("a composite uses only its operands");
-        context::with(|context| context.kinds.add_composite(signature, kind))
-    })
+    let _anew = context::scoped(|context| &mut context.recorder.rule_depth, 0);
+    let _own_dtypes = without_autocast();
+    let traced = Traced::of("", &Vec::from_iter(operands.iter().map(|it| it.ty())), body);
+    let kinds = operands.iter().map(|operand| operand.kind());
+    let kind = Function::new(name, traced.into_body(), None).and_then(|it| Kind::new(Op::Call(it), kinds));
+    let kind = kind.expect("a composite uses only its operands");
+    context::with(|context| context.kinds.add_composite(signature, kind))
 }
 
 impl Tensor {
     /// A call of `body(setting, operands)`. The operands must be known to suit it, and whatever numbers it uses are
-    /// compiled in. The setting may hash up to 24 bytes, and must decide the name.
+    /// compiled in. The setting may hash up to five words, and must decide the name.
     #[track_caller]
     #[inline]
     pub(crate) fn composite<const N: usize, S: Hash + Copy, F>(
@@ -68,8 +63,11 @@ impl Tensor {
         const { assert!(size_of::<F>() == 0, "the body may capture nothing") };
         let signature =
             Signature::new(TypeId::of::<F>(), setting, operands.iter().map(|operand| operand.kind()));
+        if let Some(result) = Tensor::apply_known(&signature, &operands) {
+            return result;
+        }
         let trace = |x: &[Tensor]| vec![body(setting, std::array::from_fn(|i| &x[i]))];
-        Tensor::apply_kind(kind_of_composite(name, signature, &operands, &trace), &operands)
+        Tensor::apply_kind(&trace_composite(name, signature, &operands, &trace), &operands)
     }
 
     /// As [`composite`](Tensor::composite), with any number of operands and of results. The gradient of a call with
@@ -87,7 +85,11 @@ impl Tensor {
         const { assert!(size_of::<F>() == 0, "the body may capture nothing") };
         let signature =
             Signature::new(TypeId::of::<F>(), setting, operands.iter().map(|operand| operand.kind()));
-        Tensor::apply_any_kind(kind_of_composite(name, signature, operands, &|x| body(setting, x)), operands)
+        let kind = match context::with(|context| context.kinds.of_composite(&signature).cloned()) {
+            Some(kind) => kind,
+            None => trace_composite(name, signature, operands, &|x| body(setting, x)),
+        };
+        Tensor::apply_any_kind(&kind, operands)
     }
 
     /// One call of `body`, as a function that a target's kernel may claim by its name and its attributes. The body can capture
@@ -102,11 +104,11 @@ impl Tensor {
         let traced = Traced::of("", &Vec::from_iter(operands.iter().map(|it| it.ty())), body);
         let function = trace::checked(Function::with_attributes(name, attributes, traced.into_body(), None));
         let kind = trace::checked(Kind::new(Op::Call(function), operands.iter().map(|it| it.kind())));
-        Tensor::apply_any_kind(kind.into(), operands)
+        Tensor::apply_any_kind(&kind.into(), operands)
     }
 
     #[track_caller]
-    fn apply_any_kind(kind: Arc<Kind>, operands: &[&Tensor]) -> Vec<Tensor> {
+    fn apply_any_kind(kind: &Arc<Kind>, operands: &[&Tensor]) -> Vec<Tensor> {
         if kind.op.is_tuple() {
             Tensor::apply_tuple_kind(kind, operands)
         } else {
@@ -197,6 +199,6 @@ impl Tensor {
         identity.outputs = vec![ids[inputs.len()]];
         let name = if gradient.is_some() { "with_grad" } else { Function::UNKNOWN_GRADIENT };
         let call = Op::Call(trace::checked(Function::new(name, identity, gradient)));
-        trace::record(&call, operands.iter().map(|it| &it.handle))
+        trace::record_op(&call, operands.iter().map(|it| &it.handle))
     }
 }

@@ -4,14 +4,17 @@ use std::panic::Location;
 
 use super::{Tensor, require};
 use crate::ir::{Check, Op, Requirement};
-use crate::trace;
+use crate::trace::context;
 use crate::types::DType;
 
 impl Tensor {
     /// This tensor, for an op to use in its place. Not for the body of a composite, which all lines share.
     #[track_caller]
     pub(crate) fn checked(&self, op: &'static str, requirement: Requirement) -> Tensor {
-        let site = trace::is_tracing().then_some(Location::caller());
+        // Outside a body, and in one that lines share, the node that is recorded in the end knows the line.
+        let has_own_line =
+            context::with(|it| it.recorder.frame.as_ref().is_some_and(|frame| !frame.is_shared));
+        let site = has_own_line.then_some(Location::caller());
         Tensor::apply(Op::Check(Check { op, requirement, site }), &[self])
     }
 

@@ -12,12 +12,15 @@ fn apply_pair(op: Op, name: &str, a: Value, b: Value, ty: &Type) -> Tensor {
 
 #[track_caller]
 pub(super) fn binary(kind: Binary, a: Value, b: Value) -> Tensor {
-    // Most ops of a training step take this path.
-    if let (Value::Tensor(a), Value::Tensor(b)) = (a, b)
-        && a.kind().has_type_of(b.kind())
-        && a.dtype().is_float()
-    {
-        return Tensor::apply(Op::Binary(kind), &[a, b]);
+    // Most ops of a training step take these paths.
+    match (a, b) {
+        (Value::Tensor(a), Value::Tensor(b)) if a.kind().has_type_of(b.kind()) && a.dtype().is_float() => {
+            return Tensor::apply(Op::Binary(kind), &[a, b]);
+        }
+        (Value::Tensor(a), Value::Data(b, _)) if matches!(a.dtype(), DType::F32 | DType::F64) => {
+            return Tensor::apply(Op::Binary(kind), &[a, &Tensor::splat(a.dtype().encode(b), a.ty())]);
+        }
+        _ => {}
     }
     let mut ty = common_type(kind.name(), a, b);
     let actual = match (kind, ty.dtype) {
@@ -93,7 +96,7 @@ macro_rules! float_functions {
             $(if let Some([x]) = Autocast::$policy.cast([self]) {
                 return x.$name();
             })?
-            self.to_float().unary(Unary::$kind)
+            if self.dtype().is_float() { self.unary(Unary::$kind) } else { self.to_float().unary(Unary::$kind) }
         }
     )*};
 }

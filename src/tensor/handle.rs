@@ -5,8 +5,10 @@ use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
 use super::lineage::Lineage;
-use crate::ir::Digest;
 use crate::trace::{Handle, Kind, QuickLock};
 use crate::types::{DType, Type};
 
@@ -18,26 +20,37 @@ use crate::types::{DType, Type};
 #[must_use = "an op gives a new tensor, and leaves its operands as they are"]
 pub struct Tensor {
     pub(super) handle: Handle,
-    /// The first is held inline, since there is rarely a second.
-    pub(super) marks: Option<Mark>,
+    pub(super) marks: Marks,
     pub(crate) lineage: Lineage,
 }
 
-#[derive(Clone)]
+/// One for each tape that watches a tensor, or once did. A second derivative takes two.
+#[derive(Default)]
+pub struct Marks(pub SmallVec<[Mark; 2]>);
+
+impl Clone for Marks {
+    #[inline]
+    fn clone(&self) -> Marks {
+        let mut marks = Marks::default();
+        self.0.iter().for_each(|&mark| marks.0.push(mark));
+        marks
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct Mark {
     pub reel: &'static Reel,
     /// Which use of that reel the tape is.
     pub turn: u32,
     /// The tensor's number on the tape.
     pub number: u32,
-    pub next: Option<Arc<Mark>>,
 }
 
 /// A borrowed tensor, or list of tensors, with no lineage.
 #[derive(Clone, Copy)]
 pub struct Argument<'a> {
     pub(super) handle: &'a Handle,
-    pub(super) marks: Option<&'a Mark>,
+    pub(super) marks: &'a [Mark],
 }
 
 /// Where a tape keeps its entries. Reels are reused and never freed, so a mark needs no reference count.
@@ -59,27 +72,27 @@ pub struct Contents {
     pub(super) arrays: Vec<Handle>,
     /// Whether each depends on what the tape differentiates by.
     pub(super) is_watched: Vec<bool>,
-    /// Those of each array up to the last that another tape watches.
-    pub(super) marks: Vec<Option<Mark>>,
+    /// For each array up to the last that another tape watches, where those tapes' marks end in `marks`.
+    pub(super) mark_ends: Vec<u32>,
+    pub(super) marks: Vec<Mark>,
     pub(super) entries: Vec<Entry>,
     /// Those of each entry in turn.
     pub(super) operands: Vec<u32>,
-    /// Covers all that decides what a walk over the tape records.
-    pub(super) digest: Digest,
+    /// For each entry, and each array that none gives. With the operands, they decide what a walk over the tape records.
+    pub(super) keys: Vec<u128>,
+    /// By position. Any other entry has that of the op which made its one result.
+    pub(super) rules: FxHashMap<usize, Rule>,
     /// The entries that only real tensors can be given to: a user's rules, and collectives.
     pub(super) effects: Vec<usize>,
 }
 
 pub(super) struct Entry {
-    pub rule: Rule,
     pub operands: Range<u32>,
     pub results: Range<u32>,
 }
 
 #[derive(Clone)]
 pub enum Rule {
-    /// That of the op which made the one result.
-    OfMaker,
     /// That of this op, which gives the same results.
     Of(Arc<Kind>),
     /// The user's.
@@ -148,7 +161,7 @@ impl Tensor {
 
     #[inline]
     pub(crate) fn as_argument(&self) -> Argument<'_> {
-        Argument { handle: &self.handle, marks: self.marks.as_ref() }
+        Argument { handle: &self.handle, marks: &self.marks.0 }
     }
 
     #[inline]
@@ -171,12 +184,12 @@ impl Tensor {
     #[inline]
     pub(crate) fn from_handle(handle: Handle, operands: &[&Tensor]) -> Tensor {
         let lineage = Lineage::of_result(handle.kind(), operands.iter().map(|it| (it.kind(), &it.lineage)));
-        Tensor { handle, marks: None, lineage }
+        Tensor { handle, marks: Marks::default(), lineage }
     }
 
     /// One that no parameter went into, and that no tape watches.
     #[inline]
     pub(crate) fn plain(handle: Handle) -> Tensor {
-        Tensor { handle, marks: None, lineage: Lineage::default() }
+        Tensor { handle, marks: Marks::default(), lineage: Lineage::default() }
     }
 }

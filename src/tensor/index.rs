@@ -1,10 +1,11 @@
 //! Slicing. Offsets are passed as data, so a moving window does not recompile.
 
+use std::borrow::Cow;
 use std::ops::{Bound, Range, RangeBounds, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive};
 
 use super::arguments::wrap;
 use super::operand::Value;
-use super::{Autocast, Int, Operand, Tensor, lit, require};
+use super::{Autocast, Int, Operand, Tensor, lit, one_op, require};
 use crate::ir::{Op, Requirement};
 use crate::types::{DType, Number, Type};
 
@@ -96,15 +97,15 @@ impl Tensor {
         assert!(count <= self.rank(), "index: {count} indices are too many for {}", self.ty());
         let tensors = choices.iter().filter(|choice| matches!(choice, Choice::Listed(_))).count();
         assert!(tensors <= 1, "index: at most one index may be a tensor; use gather for pairs of positions");
-        let mut x = self.clone();
+        let mut x = Cow::Borrowed(self);
         for (axis, choice) in choices.iter().enumerate().rev() {
             let size = self.shape()[axis];
-            x = match *choice {
+            x = Cow::Owned(match *choice {
                 Choice::One(position) => {
                     let Some(position) = wrap(position, size) else {
                         panic!("index: {position} is out of range for axis {axis} of {}", self.ty());
                     };
-                    x.window(axis, position, 1).with_axes_resized(axis..axis + 1, &[])
+                    x.at(axis, position)
                 }
                 Choice::Range(start, end) => {
                     let clip = |bound: i64| {
@@ -117,9 +118,21 @@ impl Tensor {
                         listed.as_indices("index").checked("index", Requirement::SignedIndex { size });
                     x.gathered(axis, 0, &listed.counted_from_the_start(size))
                 }
-            };
+            });
         }
-        x
+        x.into_owned()
+    }
+
+    /// What lies at a position along `axis`, without that axis.
+    #[track_caller]
+    fn at(&self, axis: usize, position: usize) -> Tensor {
+        if self.shape()[axis] == 1 {
+            return self.with_axes_resized(axis..axis + 1, &[]);
+        }
+        one_op!((axis), [x = self, start = Tensor::offset(position)], [], {
+            Tensor::apply(Op::DynamicSlice { axis, len: 1 }, &[x, start])
+                .with_axes_resized(axis..axis + 1, &[])
+        })
     }
 
     /// `len` elements along `axis`, from `start`: an integer, or an integer tensor of one element. A negative
@@ -183,7 +196,7 @@ impl Tensor {
 
     #[track_caller]
     fn offset(start: usize) -> Tensor {
-        Tensor::splat(start as u64, Type::scalar(DType::I64))
+        Tensor::splat(start as u64, &Type::scalar(DType::I64))
     }
 
     /// A slice whose start is data.

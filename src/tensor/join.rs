@@ -45,7 +45,7 @@ impl Tensor {
             assert!(fits, "cat: the shapes may differ only on axis {axis}, got {first} and {}", part.ty());
             dtype = promote("cat", dtype, part.dtype());
         }
-        for part in &mut parts {
+        for part in parts.iter_mut().filter(|part| part.dtype() != dtype) {
             *part = part.cast(dtype);
         }
         match &parts[..] {

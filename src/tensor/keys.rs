@@ -13,7 +13,7 @@ pub type Position = [Tensor; 2];
 
 #[track_caller]
 pub fn word(value: u64) -> Tensor {
-    Tensor::splat(value, Type::scalar(DType::U64))
+    Tensor::splat(value, &Type::scalar(DType::U64))
 }
 
 #[track_caller]

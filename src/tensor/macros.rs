@@ -7,14 +7,16 @@
 use std::hash::Hash;
 use std::sync::Arc;
 
-use super::handle::{Argument, Mark};
+use super::handle::{Argument, Mark, Marks};
 use super::lineage::Lineage;
+use super::tape::Watchers;
 use super::taped::Rule;
-use super::{Tensor, TensorList, Traced, tape, without_autocast};
+use super::{Tensor, TensorList, Traced, without_autocast};
 use crate::ir::{Digest, EntityRef, Fingerprint, Function, Graph, Id, Op, PerNode};
+use crate::trace::context::Scope;
 use crate::trace::memo::{Remembered, remembered};
-use crate::trace::{self, Handle, Kind};
-use crate::types::{Axes, Site, Type};
+use crate::trace::{self, Handle, Kind, Tracing};
+use crate::types::{Axes, DType, Site, Type};
 
 /// The operands of a macro.
 #[derive(Default)]
@@ -22,7 +24,7 @@ pub struct Arguments {
     /// Some may be lists.
     handles: Vec<Handle>,
     /// Of each up to the last that a tape watches.
-    marks: Vec<Option<Mark>>,
+    marks: Vec<Marks>,
     types: Digest,
 }
 
@@ -40,7 +42,7 @@ impl Arguments {
     #[inline]
     fn push_of_known_type(&mut self, tensor: &Tensor) {
         if tensor.is_watched() {
-            self.marks.resize(self.handles.len(), None);
+            self.marks.resize(self.handles.len(), Marks::default());
             self.marks.push(tensor.marks.clone());
         }
         self.handles.push(tensor.handle.clone());
@@ -59,7 +61,7 @@ impl Arguments {
     }
 
     fn iter(&self) -> impl Iterator<Item = Argument<'_>> + Clone {
-        let marks = |position: usize| self.marks.get(position).and_then(Option::as_ref);
+        let marks = |position: usize| self.marks.get(position).map_or(&[][..], |marks| &marks.0);
         self.handles
             .iter()
             .enumerate()
@@ -77,7 +79,7 @@ impl Drop for Arguments {
 fn tensors_of<'a>(arguments: impl Iterator<Item = Argument<'a>>) -> Vec<Tensor> {
     let mut tensors = Vec::new();
     for Argument { handle, marks } in arguments {
-        let tensor = |handle| Tensor { handle, marks: marks.cloned(), lineage: Lineage::default() };
+        let tensor = |handle| Tensor { handle, marks: Marks(marks.into()), lineage: Lineage::default() };
         tensors.extend(handle.arrays().into_iter().map(tensor));
     }
     tensors
@@ -125,8 +127,9 @@ impl Macro {
         };
         let traced = remembered(Fingerprint::of(&(key, arguments.types_key())), || {
             let tensors = all(&arguments);
-            let types = Vec::from_iter(tensors.iter().map(Tensor::ty));
-            Macro::trace(&types, types.len() - optional_count, separate, false, body)
+            let draft = Draft::new(tensors.iter().map(Tensor::ty));
+            let results = body(&draft.parameters);
+            draft.finish(&results, tensors.len() - optional_count, separate, false)
         });
         for &number in &traced.reads {
             arguments.push_of_known_type(&optional(number as usize));
@@ -134,54 +137,71 @@ impl Macro {
         traced.apply(arguments.iter())
     }
 
+    /// The arguments end with the optional ones that it reads.
+    #[track_caller]
+    pub fn apply<'a>(&self, arguments: impl Iterator<Item = Argument<'a>> + Clone) -> Results {
+        let Some(kind) = &self.kind else { return Results::default() };
+        let numbers = Vec::from_iter(self.numbers.iter().map(|(bits, ty)| Tensor::splat(*bits, ty)));
+        let own = self.constants.iter().chain(&numbers).map(Tensor::as_argument);
+        let operands = arguments.map(|it| -> Argument { it }).chain(own);
+        let is_watched = operands.clone().any(|it| it.marks.iter().any(Mark::is_open));
+        let watched = is_watched.then(|| tensors_of(operands.clone()));
+        let (separate, list) = trace::record_results(kind, operands.map(|it| it.handle));
+        let separate_count = separate.len();
+        let mut results = Vec::from_iter(separate.into_iter().map(Tensor::plain));
+        let Some(operands) = watched else { return (results, TensorList::of(list)) };
+        // A mark is part of a tensor, so each needs its own.
+        results.extend(TensorList::of(list).into_vec());
+        let operands = Vec::from_iter(&operands);
+        let mut watchers = Watchers::default();
+        watchers.add_those_of(&operands);
+        watchers.record_rule(&Rule::Of(kind.clone()), &operands, &mut results);
+        let listed = results.split_off(separate_count);
+        (results, listed.into())
+    }
+}
+
+/// While it lives, this thread records the body of a macro.
+pub struct Draft {
+    tracing: Tracing,
+    pub parameters: Vec<Tensor>,
+    _own_dtypes: Scope<Option<DType>>,
+}
+
+impl Draft {
+    #[cold]
+    pub fn new<'a>(types: impl Iterator<Item = &'a Type>) -> Draft {
+        let tracing = Tracing::start("");
+        let parameters = types.map(|ty| Tensor::placeholder(ty, "an operand of a macro")).collect();
+        Draft { tracing, parameters, _own_dtypes: without_autocast() }
+    }
+
     /// The parameters from `first_optional` on are left out unless the body reads them.
     #[cold]
     #[track_caller]
-    pub fn trace(
-        types: &[&Type],
+    pub fn finish(
+        self,
+        results: &[Tensor],
         first_optional: usize,
         separate: usize,
         keeps_sites: bool,
-        body: impl FnOnce(&[Tensor]) -> Vec<Tensor>,
     ) -> Macro {
-        let _own_dtypes = without_autocast();
-        let traced = Traced::of("", types, body);
+        let optional = first_optional..self.parameters.len();
+        let traced = Traced::finish(self.tracing, &self.parameters, results, &[]);
         let is_needed = traced.graph.needed();
-        let optional = (0..).zip(&traced.graph.inputs()[first_optional..types.len()]);
-        let reads = optional.filter(|&(_, &input)| is_needed[input]).map(|(number, _)| number).collect();
-        let is_passed = |number| !(first_optional..types.len()).contains(&number);
+        let inputs = (0..).zip(&traced.graph.inputs()[optional.clone()]);
+        let reads = inputs.filter(|&(_, &input)| is_needed[input]).map(|(number, _)| number).collect();
         let (body, numbers, sites) =
-            as_function_body(&traced, |number, id| is_passed(number) || is_needed[id]);
-
-        let results = traced.graph.outputs.len();
-        let kind = (results > 0).then(|| {
+            as_function_body(&traced, |number, id| !optional.contains(&number) || is_needed[id]);
+        let kind = (!results.is_empty()).then(|| {
             let function = trace::checked(Function::new(Function::MACRO, body, None));
-            let mut kind = Kind::of_macro(function, separate, results - separate);
+            let mut kind = Kind::of_macro(function, separate, results.len() - separate);
             if keeps_sites {
                 kind.sites = sites;
             }
             Arc::new(kind)
         });
         Macro { kind, reads, constants: traced.captured, numbers }
-    }
-
-    /// The arguments end with the optional ones that it reads.
-    #[track_caller]
-    pub fn apply<'a>(&self, arguments: impl Iterator<Item = Argument<'a>> + Clone) -> Results {
-        let Some(kind) = &self.kind else { return Results::default() };
-        let numbers = Vec::from_iter(self.numbers.iter().map(|(bits, ty)| Tensor::splat(*bits, ty.clone())));
-        let own = self.constants.iter().chain(&numbers).map(Tensor::as_argument);
-        let operands = arguments.map(|it| -> Argument { it }).chain(own);
-        let is_watched = operands.clone().any(|it| it.marks.is_some_and(Mark::has_open_tape));
-        let watched = is_watched.then(|| tensors_of(operands.clone()));
-        let (separate, list) = trace::record_results(kind.clone(), operands.map(|it| it.handle));
-        let mut results = Vec::from_iter(separate.into_iter().map(Tensor::plain));
-        let Some(operands) = watched else { return (results, TensorList::of(list)) };
-        // A mark is part of a tensor, so each needs its own.
-        results.extend(TensorList::of(list).into_vec());
-        tape::record(Rule::Of(kind.clone()), &Vec::from_iter(&operands), &mut results);
-        let listed = results.split_off(kind.first_listed);
-        (results, listed.into())
     }
 }
 

@@ -64,7 +64,7 @@ pub use handle::Tensor;
 pub use index::{Index, Indices};
 pub use join::Padding;
 pub(crate) use list::TensorList;
-pub(crate) use macros::{Arguments, Macro, NO_OPTIONAL};
+pub(crate) use macros::{Arguments, Draft, Macro, NO_OPTIONAL};
 pub(crate) use one_op::one_op;
 pub use operand::Operand;
 pub(crate) use operand::{broadcast_shapes, lit};

@@ -5,26 +5,24 @@
 
 use std::any::{Any, TypeId};
 use std::hash::Hash;
-use std::sync::Arc;
-
-use smallvec::SmallVec;
 
 use super::macros::as_function_body;
 use super::{Tensor, Traced};
-use crate::ir::Function;
+use crate::ir::{Function, Graph, Op};
 use crate::trace::{self, Kind, Signature, Tracing, context};
 
 /// `one_op!((settings), [operands], [optional operands], body)` gives what `body` gives: a tensor, or an array of them. An operand
 /// is a variable, or `variable = value`.
 ///
 /// The body runs only for new settings, types or autocast, and inside a traced function. So it may depend on nothing else, and may draw
-/// no random number, make no tensor from data and [check](Tensor::checked) none. Any number in it is compiled in.
+/// no random number and make no tensor from data. Any number in it is compiled in.
 macro_rules! one_op {
     (($($setting:expr),*), [$($operand:ident $(= $value:expr)?),*], [$($optional:ident = $maybe:expr),*], $body:expr) => {{
         let operands: [Option<&Tensor>; _] = [$(Some(&one_op!(@first $($value,)? $operand)),)* $($maybe),*];
-        match $crate::tensor::one_op::find(|| (), ($($setting,)*), &operands) {
-            Ok(kind) => $crate::tensor::one_op::Results::apply(kind, &operands),
-            Err(signature) => {
+        let signature = $crate::tensor::one_op::signature(|| (), ($($setting,)*), &operands);
+        match $crate::tensor::one_op::apply_known(&signature, &operands) {
+            Some(results) => results,
+            None => {
                 let run = $crate::tensor::one_op::Run::start(signature, &operands);
                 let [$(Some($operand),)* $($optional),*] = run.operands(&operands) else { unreachable!("they are given") };
                 let results = $body;
@@ -38,30 +36,44 @@ pub(crate) use one_op;
 
 type Operands<'a> = [Option<&'a Tensor>];
 
+/// Those that are given, at the start of the array, and their number.
 #[inline(always)]
-fn given<'a>(operands: &Operands<'a>) -> SmallVec<[&'a Tensor; 10]> {
-    let mut given = SmallVec::new();
-    operands.iter().flatten().for_each(|operand| given.push(*operand));
-    given
+fn given<'a, const N: usize>(operands: &[Option<&'a Tensor>; N]) -> ([&'a Tensor; N], usize) {
+    let mut given = [operands[0].expect("the first is not optional"); N];
+    let mut count = 0;
+    for operand in operands.iter().flatten() {
+        given[count] = operand;
+        count += 1;
+    }
+    (given, count)
 }
 
-/// The op, if this thread has traced it. Otherwise its signature, unless it is to be recorded op by op.
+/// `None` inside a traced function.
 #[inline(always)]
-pub fn find<F: Any>(
+pub fn signature<F: Any, const N: usize>(
     _place: F,
     setting: impl Hash,
-    operands: &Operands,
-) -> Result<Arc<Kind>, Option<Signature>> {
-    let presence = operands.iter().fold(0u16, |bits, operand| 2 * bits + u16::from(operand.is_some()));
-    let given = given(operands);
-    context::with(|context| {
-        if context.recorder.frame.is_some() {
-            return Err(None);
-        }
-        let setting = (setting, presence, context.autocast.map_or(0, |dtype| 1 + dtype as u8));
-        let signature = Signature::new(TypeId::of::<F>(), setting, given.iter().map(|it| it.kind()));
-        context.kinds.of_composite(&signature).ok_or(Some(signature))
-    })
+    operands: &[Option<&Tensor>; N],
+) -> Option<Signature> {
+    let autocast = context::with(|context| context.recorder.frame.is_none().then_some(context.autocast))?;
+    let presence = operands.iter().fold(0, |bits, operand| 2 * bits + u32::from(operand.is_some()));
+    let circumstances = presence << 8 | autocast.map_or(0, |dtype| 1 + dtype as u32);
+    let (given, count) = given(operands);
+    Some(Signature::new(
+        TypeId::of::<F>(),
+        (setting, circumstances),
+        given[..count].iter().map(|it| it.kind()),
+    ))
+}
+
+#[track_caller]
+#[inline(always)]
+pub fn apply_known<R: Results, const N: usize>(
+    signature: &Option<Signature>,
+    operands: &[Option<&Tensor>; N],
+) -> Option<R> {
+    let (given, count) = given(operands);
+    R::apply_known(signature.as_ref()?, &given[..count])
 }
 
 /// One run of a body.
@@ -74,6 +86,11 @@ impl Run {
     #[cold]
     pub fn start(signature: Option<Signature>, operands: &Operands) -> Run {
         let traced = signature.map(|signature| (signature, Tracing::start("")));
+        if traced.is_some() {
+            context::with(|context| {
+                context.recorder.frame.iter_mut().for_each(|frame| frame.is_shared = true)
+            });
+        }
         let placeholder = |operand: &&Tensor| Tensor::placeholder(operand.ty(), "an operand of a layer");
         let parameters = operands.iter().flatten().filter(|_| traced.is_some()).map(placeholder).collect();
         Run { traced, parameters }
@@ -95,19 +112,34 @@ impl Run {
         let mut traced = Traced::finish(tracing, &self.parameters, results.as_slice(), &[]);
         assert!(traced.captured.is_empty(), "a layer's op uses only its operands");
         traced.graph = traced.graph.with_scalars(&traced.scalars);
-        let (body, ..) = as_function_body(&traced, |_, _| true);
-        let function = trace::checked(Function::new(Function::MACRO, body, None));
-        let kind = Kind::of_macro(function, results.as_slice().len(), 0);
-        R::apply(context::with(|context| context.kinds.add_composite(signature, kind)), operands)
+        let operands = Vec::from_iter(operands.iter().flatten().copied());
+        let kind = match only_op(&traced.graph) {
+            Some(op) => trace::checked(Kind::new(op.clone(), operands.iter().map(|it| it.kind()))),
+            None => {
+                let (body, ..) = as_function_body(&traced, |_, _| true);
+                let function = trace::checked(Function::new(Function::MACRO, body, None));
+                Kind::of_macro(function, results.as_slice().len(), 0)
+            }
+        };
+        let _kept = context::with(|context| context.kinds.add_composite(signature, kind));
+        R::apply_known(&signature, &operands).expect("it was just added")
     }
 }
 
+/// The op, if the graph is no more than that on all of its inputs.
+fn only_op(graph: &Graph) -> Option<&Op> {
+    let &[output] = &graph.outputs[..] else { return None };
+    let is_alone = graph.len() == graph.inputs().len() + 1 && graph[output].operands[..] == *graph.inputs();
+    is_alone.then_some(&graph[output].op)
+}
+
 /// What a body can give.
-pub trait Results {
+pub trait Results: Sized {
     fn as_slice(&self) -> &[Tensor];
 
+    /// `None` if this thread has not traced the body.
     #[track_caller]
-    fn apply(kind: Arc<Kind>, operands: &Operands) -> Self;
+    fn apply_known(signature: &Signature, operands: &[&Tensor]) -> Option<Self>;
 }
 
 impl Results for Tensor {
@@ -116,8 +148,8 @@ impl Results for Tensor {
     }
 
     #[inline(always)]
-    fn apply(kind: Arc<Kind>, operands: &Operands) -> Tensor {
-        Tensor::apply_kind(kind, &given(operands))
+    fn apply_known(signature: &Signature, operands: &[&Tensor]) -> Option<Tensor> {
+        Tensor::apply_known(signature, operands)
     }
 }
 
@@ -126,7 +158,8 @@ impl<const N: usize> Results for [Tensor; N] {
         self
     }
 
-    fn apply(kind: Arc<Kind>, operands: &Operands) -> [Tensor; N] {
-        Tensor::apply_tuple_kind(kind, &given(operands)).try_into().expect("the body gave that many")
+    fn apply_known(signature: &Signature, operands: &[&Tensor]) -> Option<[Tensor; N]> {
+        let kind = context::with(|context| context.kinds.of_composite(signature).cloned())?;
+        Some(Tensor::apply_tuple_kind(&kind, operands).try_into().expect("the body gave that many"))
     }
 }

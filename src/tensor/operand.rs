@@ -87,6 +87,7 @@ impl<'a> Value<'a> {
     pub(super) fn to_type(self, op: &str, ty: &Type) -> Cow<'a, Tensor> {
         Cow::Owned(match self {
             Value::Tensor(tensor) if tensor.ty() == ty => return Cow::Borrowed(tensor),
+            Value::Tensor(tensor) if tensor.dtype() == ty.dtype => tensor.broadcast_to(&ty.shape),
             Value::Tensor(tensor) => tensor.cast(ty.dtype).broadcast_to(&ty.shape),
             Value::Constant(number, _) => Tensor::apply(Op::constant(number, ty.clone()), &[]),
             Value::Data(number, _) => {
@@ -94,7 +95,7 @@ impl<'a> Value<'a> {
                 let is_lost = ty.dtype.is_integer()
                     && (ty.dtype.decode(bits).as_int() != number.as_int() || number.as_f64().is_nan());
                 assert!(!is_lost, "{op}: {self} is out of range for {}", ty.dtype);
-                Tensor::splat(bits, ty.clone())
+                Tensor::splat(bits, ty)
             }
         })
     }

@@ -2,32 +2,27 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::Tensor;
+use super::handle::Marks;
 use super::lineage::Lineage;
-use super::tape;
+use super::tape::Watchers;
 use super::taped::Rule;
 use crate::distributed::Request;
 use crate::ir::{Exchange, Op};
-use crate::trace::{self, Kind};
+use crate::trace::{self, Call, Kind, Signature};
 use crate::types::{DType, Number, Type};
 
-/// Evaluates `$record` with `$operands` as they are known in the body that is being recorded, if any, and tapes the op.
+/// Evaluates `$record` with `$operands` as they are known in the body that is being recorded, if any, and tapes its results under `$rule`.
 macro_rules! taped {
     ($operands:ident, $rule:expr, $record:expr) => {{
-        let is_watched = $operands.iter().any(|operand| operand.is_watched());
-        let (imported, borrowed): (Vec<Tensor>, SmallVec<[&Tensor; 4]>);
-        let $operands: &[&Tensor] = if is_watched && trace::is_tracing() {
-            imported = $operands.iter().map(|operand| operand.imported()).collect();
-            borrowed = imported.iter().collect();
-            &borrowed
-        } else {
-            $operands
-        };
+        let imported = Tensor::imported_operands($operands);
+        let borrowed = Vec::from_iter(imported.iter().flatten());
+        let $operands: &[&Tensor] = if imported.is_some() { &borrowed } else { $operands };
+        let mut watchers = $crate::tensor::tape::Watchers::default();
+        watchers.add_those_of($operands);
         let mut results = $record;
-        if is_watched {
-            tape::record($rule, $operands, &mut results);
+        if watchers.count() > 0 {
+            watchers.record_rule(&$rule, $operands, &mut results);
         }
         results
     }};
@@ -39,7 +34,7 @@ impl Tensor {
     #[track_caller]
     pub fn detach(&self) -> Tensor {
         // A function is differentiated only after it has been traced, so its body must say where gradients stop.
-        let stop = || trace::record(&Op::StopGradient, [&self.handle].into_iter());
+        let stop = || trace::record_op(&Op::StopGradient, [&self.handle].into_iter());
         Tensor::from_handle(if self.is_traced() { stop() } else { self.handle.clone() }, &[self])
     }
 
@@ -52,53 +47,86 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn apply(op: Op, x: &[&Tensor]) -> Tensor {
-        let [result] = taped!(
-            x,
-            Rule::OfMaker,
-            [Tensor::from_handle(trace::record(&op, x.iter().map(|it| &it.handle)), x)]
-        );
-        result
+        Tensor::record(Call::Op(&op), x).expect("it is no composite")
     }
 
     /// The operands are known to suit the kind.
     #[track_caller]
-    #[inline]
-    pub(crate) fn apply_kind(kind: Arc<Kind>, x: &[&Tensor]) -> Tensor {
-        let [y] = taped!(
-            x,
-            Rule::OfMaker,
-            [Tensor::from_handle(trace::record_kind(kind, x.iter().map(|it| &it.handle)), x)]
-        );
-        y
+    pub(crate) fn apply_kind(kind: &Arc<Kind>, x: &[&Tensor]) -> Tensor {
+        Tensor::record(Call::Kind(kind), x).expect("it is no composite")
+    }
+
+    /// `None` if this thread has not traced the composite.
+    #[track_caller]
+    pub(super) fn apply_known(signature: &Signature, x: &[&Tensor]) -> Option<Tensor> {
+        Tensor::record(Call::Composite(signature), x)
+    }
+
+    /// Nearly every op of a warm step comes this way.
+    #[track_caller]
+    #[inline(always)]
+    fn record(call: Call, x: &[&Tensor]) -> Option<Tensor> {
+        let mut watchers = Watchers::default();
+        watchers.add_those_of(x);
+        if watchers.count() > 0 && trace::is_tracing() {
+            return Tensor::record_in_a_body(call, x);
+        }
+        Tensor::record_for(&watchers, call, x)
+    }
+
+    #[track_caller]
+    #[inline(never)]
+    fn record_in_a_body(call: Call, x: &[&Tensor]) -> Option<Tensor> {
+        let imported = Vec::from_iter(x.iter().map(|operand| operand.imported()));
+        let x = Vec::from_iter(&imported);
+        let mut watchers = Watchers::default();
+        watchers.add_those_of(&x);
+        Tensor::record_for(&watchers, call, &x)
+    }
+
+    #[track_caller]
+    #[inline(always)]
+    fn record_for(watchers: &Watchers, call: Call, x: &[&Tensor]) -> Option<Tensor> {
+        let (handle, mut spares) =
+            trace::record(call, x.iter().map(|it| &it.handle), watchers.count() as u32)?;
+        let mut result = Tensor::from_handle(handle, x);
+        watchers.record_op(x, &mut result, &mut spares);
+        Some(result)
+    }
+
+    /// What stands for each in the body that is being recorded, unless they stand for themselves.
+    pub(super) fn imported_operands(x: &[&Tensor]) -> Option<Vec<Tensor>> {
+        let may_be_outside = x.iter().any(|operand| operand.is_watched()) && trace::is_tracing();
+        may_be_outside.then(|| x.iter().map(|operand| operand.imported()).collect())
     }
 
     /// Each array of a tuple.
     #[track_caller]
     pub(crate) fn apply_tuple(op: Op, x: &[&Tensor]) -> Result<Vec<Tensor>, String> {
         let kind = Kind::new(op, x.iter().map(|operand| operand.kind()))?;
-        Ok(Tensor::apply_tuple_kind(kind.into(), x))
+        Ok(Tensor::apply_tuple_kind(&kind.into(), x))
     }
 
     /// The operands are known to suit the kind.
     #[track_caller]
-    pub(crate) fn apply_tuple_kind(kind: Arc<Kind>, x: &[&Tensor]) -> Vec<Tensor> {
-        taped!(x, Rule::Of(kind), {
-            let (results, _) = trace::record_results(kind.clone(), x.iter().map(|it| &it.handle));
+    pub(crate) fn apply_tuple_kind(kind: &Arc<Kind>, x: &[&Tensor]) -> Vec<Tensor> {
+        taped!(x, Rule::Of(kind.clone()), {
+            let (results, _) = trace::record_results(kind, x.iter().map(|it| &it.handle));
             // Nothing says which operand a result comes from.
-            let result = |handle| Tensor { handle, marks: None, lineage: Lineage::MIXED };
+            let result = |handle| Tensor { handle, marks: Marks::default(), lineage: Lineage::MIXED };
             Vec::from_iter(results.into_iter().map(result))
         })
     }
 
     /// A run-time scalar in every element.
     #[track_caller]
-    pub(crate) fn splat(bits: u64, ty: Type) -> Tensor {
+    pub(crate) fn splat(bits: u64, ty: &Type) -> Tensor {
         Tensor::plain(trace::scalar(bits, ty))
     }
 
     #[track_caller]
     pub(crate) fn run_time_scalar(number: f64, dtype: DType) -> Tensor {
-        Tensor::splat(dtype.encode(Number::Float(number)), Type::scalar(dtype))
+        Tensor::splat(dtype.encode(Number::Float(number)), &Type::scalar(dtype))
     }
 
     /// This rank's part in a collective among `request.ranks`.
@@ -107,11 +135,12 @@ impl Tensor {
         match exchange {
             _ if request.ranks.len() > 1 => {
                 let x = &[self][..];
-                let [y] = taped!(
-                    x,
-                    Rule::OfMaker,
-                    [Tensor::from_handle(trace::collective(exchange, &x[0].handle, request), x)]
-                );
+                let kind;
+                let [y] = taped!(x, Rule::Of(kind), {
+                    let result = trace::collective(exchange, &x[0].handle, request);
+                    kind = result.shared_kind();
+                    [Tensor::from_handle(result, x)]
+                });
                 y
             }
             Exchange::AllReduce(_) | Exchange::Broadcast { .. } | Exchange::AllToAll => self.clone(),

@@ -1,7 +1,7 @@
 //! Reductions.
 
 use super::operand::Value;
-use super::{Autocast, ReduceAxes, Tensor, composite, lit};
+use super::{Autocast, ReduceAxes, Tensor, composite, lit, one_op};
 use crate::ir::{Attributes, Op, Reduction};
 use crate::target::kernel;
 use crate::types::{Axes, DType, Number, Shape};
@@ -12,18 +12,18 @@ impl Tensor {
     /// The sum. That of no elements is 0.
     #[track_caller]
     pub fn sum(&self, axes: impl ReduceAxes) -> Tensor {
-        if let Some([x]) = Autocast::F32.cast([self]) {
-            return x.sum(axes);
-        }
         let (axes, keep) = self.reduced_axes("sum", &axes);
-        self.finish(self.accumulator().reduced(Reduction::Sum, axes), axes, keep)
+        one_op!((axes, keep), [x = self], [], {
+            let x = Autocast::F32.apply(x);
+            x.finish(x.accumulator().reduced(Reduction::Sum, axes), axes, keep)
+        })
     }
 
     /// The mean. That of no elements is NaN.
     #[track_caller]
     pub fn mean(&self, axes: impl ReduceAxes) -> Tensor {
         let (axes, keep) = self.reduced_axes("mean", &axes);
-        self.finish(self.to_float().widened().averaged(axes), axes, keep)
+        one_op!((axes, keep), [x = self], [], x.finish(x.to_float().widened().averaged(axes), axes, keep))
     }
 
     /// The product. That of no elements is 1.

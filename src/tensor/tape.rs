@@ -8,19 +8,18 @@
 //! The body of a function is on no tape from outside it. It imports a watched tensor as one more parameter, and the op that
 //! runs the body takes that tensor as an operand.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::handle::{Contents, Mark, Reel, Rule, Tensor};
+use super::handle::{Contents, Mark, Marks, Reel, Rule, Tensor};
 use super::lineage::Lineage;
-use crate::trace::{self, QuickGuard, context};
+use crate::trace::{self, QuickGuard, Spares, context};
 use crate::types::Type;
 
-/// Each tensor of an outer tape that a body has used, by its newest mark, and the placeholder that stands for it there.
+/// Each tensor of an outer tape that a body has used, by one of its marks, and the placeholder that stands for it there.
 pub(super) type Imports = IndexMap<(*const Reel, u32, u32), [Tensor; 2]>;
 
 static SPARE_REELS: Mutex<Vec<&Reel>> = Mutex::new(Vec::new());
@@ -54,20 +53,25 @@ impl TapeId {
         Some(self.reel.contents.lock()).filter(|_| self.is_open())
     }
 
-    #[inline]
+    #[inline(always)]
     fn number_of(self, tensor: &Tensor) -> Option<u32> {
-        tensor.marks().find(|mark| TapeId::of(mark).is(self)).map(|mark| mark.number)
+        tensor.marks.0.iter().find(|mark| TapeId::of(mark).is(self)).map(|mark| mark.number)
     }
 
-    /// Adds an op, and returns the number of its first result.
-    #[inline]
-    fn push(self, rule: &Rule, operands: &[&Tensor], results: &[Tensor]) -> Option<u32> {
+    #[inline(always)]
+    fn mark(self, number: u32) -> Mark {
+        Mark { reel: self.reel, turn: self.turn, number }
+    }
+
+    /// The contents, with the operands of the next entry added.
+    #[inline(always)]
+    fn start_entry(self, operands: &[&Tensor]) -> Option<QuickGuard<Contents>> {
         let mut contents = self.contents()?;
-        let mut numbers = SmallVec::<[u32; 8]>::new();
         for operand in operands {
-            numbers.push(self.number_of(operand).unwrap_or_else(|| contents.push_input(operand, false)));
+            let number = self.number_of(operand).unwrap_or_else(|| contents.push_input(operand, false));
+            contents.push_operand(number);
         }
-        Some(contents.push_op(rule.clone(), &numbers, results))
+        Some(contents)
     }
 }
 
@@ -93,14 +97,15 @@ impl Tape {
     pub fn watch_in_place(&self, input: &mut Tensor) {
         // Marks of finished gradients are dropped, or a parameter that is never updated would collect them.
         if input.is_watched() {
-            *input = input.imported();
-            let keep = |next: Option<Mark>, mark: &Mark| Some(Mark { next: next.map(Arc::new), ..*mark });
-            input.marks = input.open_marks().fold(None, keep);
+            if trace::is_tracing() {
+                *input = input.imported();
+            }
+            input.marks.0.retain(|mark| mark.is_open());
         } else {
-            input.marks = None;
+            input.marks.0.clear();
         }
         let number = self.0.contents().expect("a tape is open until it is closed").push_input(input, true);
-        input.mark(self.0, number);
+        input.marks.0.push(self.0.mark(number));
     }
 
     /// Those of the tensors that it has watched so far which are pending, and which no other tape watches.
@@ -137,32 +142,81 @@ impl Drop for Tape {
     }
 }
 
-/// Appends an op to each open tape that watches one of its operands, and marks the results that are floats.
-#[inline]
-pub(super) fn record(rule: Rule, operands: &[&Tensor], results: &mut [Tensor]) {
-    if !results.iter().any(|result| result.dtype().is_float()) {
-        return;
-    }
-    let mut tapes = SmallVec::<[(TapeId, Option<u32>); 2]>::new();
-    for operand in operands {
-        for tape in operand.open_marks().map(TapeId::of) {
-            if !tapes.iter().any(|(known, _)| known.is(tape)) {
-                tapes.push((tape, tape.push(&rule, operands, results)));
+/// The open tapes that watch any of an op's operands, in the order of their reels' addresses.
+#[derive(Default)]
+pub(super) struct Watchers(SmallVec<[TapeId; 2]>);
+
+impl Watchers {
+    #[inline(always)]
+    pub fn add_those_of(&mut self, operands: &[&Tensor]) {
+        for operand in operands {
+            for tape in operand.marks.0.iter().map(TapeId::of) {
+                // A reel may have been closed and opened again since an earlier operand's mark was read.
+                if !self.0.iter().any(|known| std::ptr::eq(known.reel, tape.reel)) && tape.is_open() {
+                    self.0.push(tape);
+                }
             }
         }
-    }
-    for &(tape, first) in &tapes {
-        let Some(first) = first else { continue };
-        for (number, result) in (first..).zip(&mut *results).filter(|(_, it)| it.dtype().is_float()) {
-            result.mark(tape, number);
+        if self.0.len() > 1 {
+            self.0.sort_unstable_by_key(|tape| std::ptr::from_ref(tape.reel));
         }
     }
-    // What one tape's backward pass records must go on the others.
-    if tapes.len() > 1 {
-        for (tape, first) in tapes {
-            let (Some(first), Some(mut contents)) = (first, tape.contents()) else { continue };
-            for (number, result) in (first..).zip(&*results) {
-                contents.set_marks(number, result.marks.clone());
+
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Appends the op that made `result` to each, and marks that if it is a float. It has a spare handle for each.
+    #[inline(always)]
+    pub fn record_op(&self, operands: &[&Tensor], result: &mut Tensor, spares: &mut Spares) {
+        let mut push =
+            |contents: &mut Contents, _: &[Tensor]| contents.push_op(spares.next().expect("each has one"));
+        match self.0[..] {
+            [] => {}
+            _ if !result.dtype().is_float() => {}
+            [tape] => {
+                if let Some(mut contents) = tape.start_entry(operands) {
+                    result.marks.0.push(tape.mark(push(&mut contents, &[])));
+                }
+            }
+            _ => self.record_on_each(operands, std::slice::from_mut(result), push),
+        }
+    }
+
+    /// As [`record_op`](Watchers::record_op), for any other entry.
+    pub fn record_rule(&self, rule: &Rule, operands: &[&Tensor], results: &mut [Tensor]) {
+        if results.iter().any(|result| result.dtype().is_float()) {
+            self.record_on_each(operands, results, |contents, results| {
+                contents.push_rule(rule.clone(), results)
+            });
+        }
+    }
+
+    /// `push` ends an entry, and returns the number of its first result.
+    #[inline]
+    fn record_on_each(
+        &self,
+        operands: &[&Tensor],
+        results: &mut [Tensor],
+        mut push: impl FnMut(&mut Contents, &[Tensor]) -> u32,
+    ) {
+        // All are locked at once, which is why they are in order.
+        let mut entries = SmallVec::<[(TapeId, QuickGuard<Contents>, u32); 2]>::new();
+        for &tape in &self.0 {
+            if let Some(mut contents) = tape.start_entry(operands) {
+                let first = push(&mut contents, results);
+                entries.push((tape, contents, first));
+            }
+        }
+        for (offset, result) in (0..).zip(results).filter(|(_, result)| result.dtype().is_float()) {
+            for (tape, _, first) in &entries {
+                result.marks.0.push(tape.mark(first + offset));
+            }
+            // What one tape's backward pass records must go on the others.
+            for (tape, contents, first) in &mut entries {
+                let others = result.marks.0.iter().filter(|mark| !TapeId::of(mark).is(*tape));
+                others.for_each(|&mark| contents.add_mark(*first + offset, mark));
             }
         }
     }
@@ -170,13 +224,8 @@ pub(super) fn record(rule: Rule, operands: &[&Tensor], results: &mut [Tensor]) {
 
 impl Mark {
     #[inline]
-    fn and_next(&self) -> impl Iterator<Item = &Mark> {
-        std::iter::successors(Some(self), |mark| mark.next.as_deref())
-    }
-
-    #[inline]
-    pub(super) fn has_open_tape(&self) -> bool {
-        self.and_next().any(|mark| TapeId::of(mark).is_open())
+    pub(super) fn is_open(&self) -> bool {
+        TapeId::of(self).is_open()
     }
 }
 
@@ -184,7 +233,7 @@ impl Tensor {
     /// Whether a gradient is being taken through this tensor.
     #[inline]
     pub(crate) fn is_watched(&self) -> bool {
-        self.marks.as_ref().is_some_and(Mark::has_open_tape)
+        self.open_marks().next().is_some()
     }
 
     /// Whether both are one value, with the same gradients being taken through it.
@@ -196,9 +245,8 @@ impl Tensor {
     /// What stands for this tensor in the body that is being recorded.
     pub(crate) fn imported(&self) -> Tensor {
         let frame = trace::frame_id();
-        let is_outside =
-            |_: &&Mark| frame != 0 && self.open_marks().any(|it| it.reel.frame.load(Relaxed) != frame);
-        let Some(&Mark { reel, turn, number, .. }) = self.marks.as_ref().filter(is_outside) else {
+        let is_outside = frame != 0 && self.open_marks().any(|it| it.reel.frame.load(Relaxed) != frame);
+        let Some(&Mark { reel, turn, number }) = self.marks.0.last().filter(|_| is_outside) else {
             return self.clone();
         };
         let fresh = Tensor::placeholder(self.ty(), "a tensor in a traced function");
@@ -214,21 +262,15 @@ impl Tensor {
 
     /// Having no value, it keeps whatever depends on it from being evaluated, and so from being taken for a constant.
     pub(crate) fn placeholder(ty: &Type, what: &str) -> Tensor {
-        Tensor { handle: trace::placeholder(ty.clone(), what), marks: None, lineage: Lineage::MIXED }
+        Tensor {
+            handle: trace::placeholder(ty.clone(), what),
+            marks: Marks::default(),
+            lineage: Lineage::MIXED,
+        }
     }
 
     #[inline]
-    fn marks(&self) -> impl Iterator<Item = &Mark> {
-        std::iter::successors(self.marks.as_ref(), |mark| mark.next.as_deref())
-    }
-
-    #[inline]
-    fn open_marks(&self) -> impl Iterator<Item = &Mark> {
-        self.marks().filter(|mark| TapeId::of(mark).is_open())
-    }
-
-    #[inline]
-    fn mark(&mut self, TapeId { reel, turn }: TapeId, number: u32) {
-        self.marks = Some(Mark { reel, turn, number, next: self.marks.take().map(Arc::new) });
+    pub(super) fn open_marks(&self) -> impl Iterator<Item = &Mark> {
+        self.marks.0.iter().filter(|mark| mark.is_open())
     }
 }

@@ -5,8 +5,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::handle::Argument;
-use super::handle::{Backward, Entry, Mark};
+use super::handle::{Backward, Entry, Mark, Marks};
 pub use super::handle::{Contents, Rule};
 use super::{Tensor, lineage::Lineage};
 use crate::ir::{Digest, Fingerprint};
@@ -31,10 +33,12 @@ impl Contents {
         Contents {
             arrays: Vec::with_capacity(self.arrays.len()),
             is_watched: Vec::with_capacity(self.arrays.len()),
+            mark_ends: Vec::with_capacity(self.mark_ends.len()),
             marks: Vec::with_capacity(self.marks.len()),
             entries: Vec::with_capacity(self.entries.len()),
             operands: Vec::with_capacity(self.operands.len()),
-            digest: Digest::default(),
+            keys: Vec::with_capacity(self.keys.len()),
+            rules: FxHashMap::default(),
             effects: Vec::new(),
         }
     }
@@ -42,54 +46,84 @@ impl Contents {
     /// Adds an array that no entry gives, and returns its number.
     #[inline]
     pub fn push_input(&mut self, tensor: &Tensor, is_watched: bool) -> u32 {
-        self.digest.add((tensor.kind().type_key, is_watched));
-        self.push_array(tensor, is_watched)
-    }
-
-    #[inline]
-    fn push_array(&mut self, tensor: &Tensor, is_watched: bool) -> u32 {
-        let number = self.arrays.len() as u32;
-        self.arrays.push(tensor.handle.clone());
-        self.is_watched.push(is_watched);
-        if tensor.is_watched() {
-            self.set_marks(number, tensor.marks.clone());
-        }
+        // Keys are random, so this tells them from each other and from any op's.
+        self.keys.push(tensor.kind().type_key.0 ^ (1 + u128::from(is_watched)));
+        let number = self.push_array(tensor.handle.clone(), is_watched);
+        tensor.open_marks().for_each(|&mark| self.add_mark(number, mark));
         number
     }
 
-    pub(super) fn set_marks(&mut self, number: u32, marks: Option<Mark>) {
-        if self.marks.len() <= number as usize {
-            self.marks.resize(number as usize + 1, None);
-        }
-        self.marks[number as usize] = marks;
+    #[inline(always)]
+    fn push_array(&mut self, array: Handle, is_watched: bool) -> u32 {
+        self.arrays.push(array);
+        self.is_watched.push(is_watched);
+        self.arrays.len() as u32 - 1
     }
 
-    /// Adds an op, and returns the number of its first result. The results that are floats are watched.
+    /// Notes that another tape watches an array. No later array has such a mark yet.
     #[inline]
-    pub fn push_op(&mut self, rule: Rule, operands: &[u32], results: &[Tensor]) -> u32 {
-        let kind = if let Rule::Of(kind) = &rule { kind } else { results[0].kind() };
-        let is_custom = matches!(rule, Rule::Custom(_));
-        if is_custom || kind.op.is_collective() {
-            self.effects.push(self.entries.len());
+    pub(super) fn add_mark(&mut self, number: u32, mark: Mark) {
+        while self.mark_ends.len() <= number as usize {
+            self.mark_ends.push(self.marks.len() as u32);
         }
-        let key = if is_custom { results[0].kind().type_key } else { kind.key };
-        self.digest.add((key, 2 + u8::from(is_custom), operands.len() as u32));
-        operands.iter().for_each(|&number| self.digest.add(number));
+        self.marks.push(mark);
+        self.mark_ends[number as usize] += 1;
+    }
 
-        let start = self.operands.len() as u32;
-        self.operands.extend_from_slice(operands);
+    /// Adds an operand of the next entry.
+    #[inline(always)]
+    pub fn push_operand(&mut self, number: u32) {
+        self.operands.push(number);
+    }
+
+    /// Adds an entry whose derivative is that of the op which made its one result, a float. Returns the result's number.
+    #[inline(always)]
+    pub(super) fn push_op(&mut self, result: Handle) -> u32 {
+        self.keys.push(result.kind().key.0);
+        let number = self.push_array(result, true);
+        self.end_entry(number);
+        number
+    }
+
+    /// Adds any other entry, and returns the number of its first result. The results that are floats are watched.
+    pub fn push_rule(&mut self, rule: Rule, results: &[Tensor]) -> u32 {
+        let key = match &rule {
+            Rule::Of(kind) => {
+                self.effects.extend(kind.op.is_collective().then_some(self.entries.len()));
+                kind.key
+            }
+            Rule::Custom(_) => {
+                self.effects.push(self.entries.len());
+                let operands = self.operands.len() as u32 - self.next_operand();
+                Fingerprint::of(&("custom", results[0].kind().type_key, operands))
+            }
+        };
+        self.keys.push(key.0);
+        self.rules.insert(self.entries.len(), rule);
         let first = self.arrays.len() as u32;
-        for result in results {
-            self.push_array(result, result.dtype().is_float());
+        let arrays = Handle::clone_all(results.iter().map(Tensor::handle));
+        for (array, result) in arrays.into_iter().zip(results) {
+            let number = self.push_array(array, result.dtype().is_float());
+            result.open_marks().for_each(|&mark| self.add_mark(number, mark));
         }
-        let operands = start..self.operands.len() as u32;
-        self.entries.push(Entry { rule, operands, results: first..self.arrays.len() as u32 });
+        self.end_entry(first);
         first
+    }
+
+    #[inline(always)]
+    fn next_operand(&self) -> u32 {
+        self.entries.last().map_or(0, |last| last.operands.end)
+    }
+
+    #[inline(always)]
+    fn end_entry(&mut self, first_result: u32) {
+        let operands = self.next_operand()..self.operands.len() as u32;
+        self.entries.push(Entry { operands, results: first_result..self.arrays.len() as u32 });
     }
 
     /// Tapes with one key differ only in their arrays' values and their users' rules.
     pub fn key(&self) -> Fingerprint {
-        self.digest.fingerprint()
+        Fingerprint::of(&[bytemuck::cast_slice(&self.keys), &self.operands[..]].map(Fingerprint::of_words))
     }
 
     /// Tells apart tapes that different lines have recorded.
@@ -102,7 +136,7 @@ impl Contents {
 
     /// Those of its arrays that are pending, and that no other tape watches.
     pub(super) fn pending(&self) -> Vec<Tensor> {
-        let unmarked = (0..self.arrays.len() as u32).filter(|&number| self.marks(number).is_none());
+        let unmarked = (0..self.arrays.len() as u32).filter(|&number| self.marks(number).is_empty());
         Handle::pending_among(unmarked.map(|number| self.array(number)))
             .into_iter()
             .map(Tensor::plain)
@@ -124,11 +158,11 @@ impl Contents {
     }
 
     pub fn op(&self, position: usize) -> TapedOp<'_> {
-        let Entry { rule, operands, results } = &self.entries[position];
-        let derivative = match rule {
-            Rule::OfMaker => Derivative::Of(self.array(results.start).kind()),
-            Rule::Of(kind) => Derivative::Of(kind),
-            Rule::Custom(backward) => Derivative::Custom(Arc::as_ref(backward)),
+        let Entry { operands, results } = &self.entries[position];
+        let derivative = match self.rules.get(&position) {
+            None => Derivative::Of(self.array(results.start).kind()),
+            Some(Rule::Of(kind)) => Derivative::Of(kind),
+            Some(Rule::Custom(backward)) => Derivative::Custom(Arc::as_ref(backward)),
         };
         let operands = &self.operands[operands.start as usize..operands.end as usize];
         TapedOp { derivative, operands, results: results.clone() }
@@ -145,8 +179,10 @@ impl Contents {
 
     /// Those of the other tapes that watch the array.
     #[inline]
-    fn marks(&self, number: u32) -> Option<&Mark> {
-        self.marks.get(number as usize)?.as_ref()
+    fn marks(&self, number: u32) -> &[Mark] {
+        let Some(&end) = self.mark_ends.get(number as usize) else { return &[] };
+        let start = number.checked_sub(1).map_or(0, |before| self.mark_ends[before as usize]);
+        &self.marks[start as usize..end as usize]
     }
 
     #[inline]
@@ -157,7 +193,7 @@ impl Contents {
     /// With the marks of the other tapes that watch it.
     #[inline]
     pub fn tensor(&self, number: u32) -> Tensor {
-        let marks = self.marks(number).cloned();
+        let marks = Marks(self.marks(number).into());
         Tensor { handle: self.array(number).clone(), marks, lineage: Lineage::default() }
     }
 }

@@ -85,7 +85,7 @@ impl Traced {
             .filter(|(_, node)| matches!(node.op, Op::Scalar(..)))
             .map(|(_, it)| it.ty.dtype);
         let numbers =
-            self.scalars.iter().zip(dtypes).map(|(&bits, dtype)| Tensor::splat(bits, Type::scalar(dtype)));
+            self.scalars.iter().zip(dtypes).map(|(&bits, dtype)| Tensor::splat(bits, &Type::scalar(dtype)));
         self.captured.iter().cloned().chain(numbers).collect()
     }
 
@@ -119,7 +119,7 @@ impl Traced {
     pub fn replay(&self, inputs: &[&Tensor]) -> Vec<Tensor> {
         let mut requests = self.requests.iter();
         Tensor::replay_with(&self.graph, inputs, |_, op, x| match op {
-            Op::Scalar(number, ty) => Tensor::splat(self.scalars[*number], ty.clone()),
+            Op::Scalar(number, ty) => Tensor::splat(self.scalars[*number], ty),
             Op::Collective(it) => x[0].exchanged(it.exchange, requests.next().expect("each has its request")),
             op => Tensor::apply(op.clone(), x),
         })

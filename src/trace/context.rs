@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 
 use super::collectives::Collectives;
 use super::generator::{Draws, Generator};
-use super::kind::Kinds;
+use super::kinds::Kinds;
 use super::recorder::Recorder;
 use crate::distributed::Rank;
 use crate::runtime::{InFlight, Recompile, Runtime};

@@ -143,7 +143,7 @@ fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()
     evidence.judge_loops()?;
     let scalars = std::mem::take(&mut snapshot.scalars);
     let moved = &mut |number, row| stored::replace_copy(&snapshot.input(number), row, runtime);
-    let execution = Execution::new(runtime.clone(), plan, device, inputs, scalars, evidence, moved)?;
+    let execution = Execution::new(runtime.clone(), device, inputs, scalars, evidence, moved)?;
     let mut promise = Promise::new(snapshot.step_outputs());
     // This frees the recorded ops, and with them the last other handle to each donatable input.
     drop(snapshot);

@@ -1,5 +1,6 @@
 //! What keeps an array alive.
 
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -47,7 +48,7 @@ impl Handle {
     #[inline(always)]
     pub(super) fn new(at: Reference, node: &mut Node) -> Handle {
         node.count(at.part);
-        let kind: &Kind = node.kind.results.get(at.part as usize).unwrap_or(&node.kind);
+        let kind: &Kind = node.kind.results.get(at.part as usize).unwrap_or(&*node.kind);
         Handle { at, kind: kind.into() }
     }
 
@@ -63,9 +64,14 @@ impl Handle {
         HandleId(self.at)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_node<R>(&self, body: impl FnOnce(&mut Node) -> R) -> R {
-        body(self.at.log.0.lock().get_mut(self.at.index).expect("a handle keeps its node alive"))
+        body(self.at.log.lock().get(self.at.index).expect("a handle keeps its node alive"))
+    }
+
+    /// That of the op which made it.
+    pub fn shared_kind(&self) -> Arc<Kind> {
+        self.with_node(|node| Arc::clone(&node.kind))
     }
 
     pub fn site(&self) -> Site {
@@ -115,7 +121,7 @@ impl Handle {
             return None;
         }
         node.pins += 1;
-        let (kind, scalar, site, clock) = (node.kind.clone(), node.scalar(), node.site, node.clock);
+        let (kind, scalar, site, clock) = (Arc::clone(&node.kind), node.scalar(), node.site, node.clock);
         let mut operands = Vec::new();
         for operand in node.operands().to_vec() {
             operands.extend(handles_to(operand, logs.node(operand)));
@@ -159,6 +165,14 @@ impl Handle {
         handles.for_each(|handle| visit(logs.node(handle.at).site));
     }
 
+    /// Under one lock.
+    pub fn clone_all<'a>(handles: impl ExactSizeIterator<Item = &'a Handle>) -> Vec<Handle> {
+        let mut handles = handles.peekable();
+        let Some(first) = handles.peek() else { return Vec::new() };
+        let mut logs = Logs::starting_at(first.at.log);
+        handles.map(|handle| Handle::new(handle.at, logs.node(handle.at))).collect()
+    }
+
     /// Drops them under one lock.
     pub fn drop_all(handles: Vec<Handle>) {
         if let Some(first) = handles.first() {
@@ -169,7 +183,7 @@ impl Handle {
     /// The reference stays counted.
     #[inline]
     pub(super) fn into_reference(self) -> Reference {
-        std::mem::ManuallyDrop::new(self).at
+        ManuallyDrop::new(self).at
     }
 }
 
@@ -179,6 +193,38 @@ fn handles_to(at: Reference, node: &mut Node) -> impl Iterator<Item = Handle> {
         part => part..=part,
     };
     parts.map(move |part| Handle::new(Reference { part, ..at }, node))
+}
+
+/// More handles to a new node, which were counted under the lock that made it.
+pub struct Spares {
+    handle: ManuallyDrop<Handle>,
+    count: u32,
+}
+
+impl Spares {
+    /// `handle` is to the whole of `node`.
+    #[inline(always)]
+    pub(super) fn new(handle: &Handle, node: &mut Node, count: u32) -> Spares {
+        node.references += count;
+        Spares { handle: ManuallyDrop::new(Handle { at: handle.at, kind: handle.kind }), count }
+    }
+}
+
+impl Iterator for Spares {
+    type Item = Handle;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Handle> {
+        self.count = self.count.checked_sub(1)?;
+        Some(Handle { at: self.handle.at, kind: self.handle.kind })
+    }
+}
+
+impl Drop for Spares {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.for_each(drop);
+    }
 }
 
 impl List {

@@ -1,9 +1,10 @@
 //! Brings a step's inputs to its device.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use super::logs::Logs;
-use super::results::{Slot, Stored};
+use super::results::{SharedStored, Slot, Stored};
 use super::snapshot::{Input, Snapshot};
 use super::{Handle, stored};
 use crate::runtime::{Buffer, Evidence, Inputs, Plan, Runtime, Suspect};
@@ -11,7 +12,7 @@ use crate::types::{Result, Sharding};
 
 pub struct Gatherer<'a> {
     pub snapshot: &'a Snapshot,
-    pub plan: &'a Plan,
+    pub plan: &'a Arc<Plan>,
     pub runtime: &'a Runtime,
     pub device: usize,
 }
@@ -19,19 +20,25 @@ pub struct Gatherer<'a> {
 impl Gatherer<'_> {
     /// Tells `evidence` of those that may depend on bad data.
     pub fn gather(&self, evidence: &mut Evidence) -> Result<Inputs> {
-        let mut inputs = Inputs::blank(self.snapshot.inputs.len());
-        let others = self.take_ready(&mut inputs, evidence);
-        let others =
-            Vec::from_iter(others.into_iter().map(|position| (position, self.snapshot.input(position))));
-        if self.plan.mesh.is_none() && !self.runtime.target().is_host {
-            self.upload_largest_first(&others)?;
+        let mut inputs = Inputs::new(self.plan.clone(), self.snapshot.inputs.len());
+        let mut others = self.take_ready(&mut inputs, evidence);
+        others.extend(inputs.take_offers());
+        others.sort_unstable();
+        others.dedup();
+        let mut arrays = Vec::with_capacity(others.len());
+        for (position, array) in others.iter().zip(self.snapshot.handles_to_inputs(&others)) {
+            arrays.push((*position, stored::settled(&array)?, array));
         }
-        for (position, array) in &others {
-            inputs.set(*position, self.bring(*position, array)?);
-            if let Some((_, Some(Suspect { verdict, value }))) = stored::on_device(&stored::settled(array)?) {
-                evidence.inherit(*position, &verdict, value);
+        if self.plan.mesh.is_none() && !self.runtime.target().is_host {
+            self.upload_largest_first(&arrays)?;
+        }
+        for (position, stored, array) in &arrays {
+            inputs.set(*position, self.bring(*position, stored, array)?);
+            if let Stored::Device(_, Some(Suspect { verdict, value })) = &*stored.lock() {
+                evidence.inherit(*position, verdict, *value);
             }
         }
+        Handle::drop_all(arrays.into_iter().map(|(_, _, array)| array).collect());
         Ok(inputs)
     }
 
@@ -47,16 +54,16 @@ impl Gatherer<'_> {
         for run in wanted.chunk_by(|a, b| a.entry == b.entry) {
             let node = logs.node(entries[run[0].entry as usize].at);
             let results = node.results.as_ref().expect("an input has been evaluated");
-            let rows = results.rows.as_ref().filter(|rows| rows.are_on(self.runtime, self.device));
-            let source = rows.map(|rows| inputs.add_source(rows));
+            let is_here = results.place == Some(self.runtime.place(self.device));
             let verdict = results.verdict.as_ref().filter(|verdict| !verdict.is_known_to_be_clean());
             for (&Input { result, .. }, position) in run.iter().zip(&mut positions) {
-                let value = match (results.slot(result as usize), source) {
-                    (Slot::Row(row, value), Some(source)) => {
-                        inputs.set_row(position, source, *row);
+                let value = match (results.slot(result as usize), &results.rows) {
+                    (Slot::Row(row, value), Some(rows))
+                        if is_here && inputs.offer_row(position, rows, *row) =>
+                    {
                         value
                     }
-                    (Slot::Whole(buffer, value), _) if self.runtime.takes_as_it_is(buffer, self.device) => {
+                    (Slot::Whole(buffer, value), _) if is_here => {
                         inputs.set(position, buffer.clone());
                         value
                     }
@@ -73,27 +80,28 @@ impl Gatherer<'_> {
         others
     }
 
-    fn bring(&self, position: usize, array: &Handle) -> Result<Buffer> {
+    fn bring(&self, position: usize, stored: &SharedStored, array: &Handle) -> Result<Buffer> {
         let Some(mesh) = &self.plan.mesh else {
-            return stored::to_device(array, self.runtime, self.device, self.plan.rearranges(position));
+            let is_rearranged = self.plan.rearranges(position);
+            return stored::to_device(stored, &array.kind().ty, self.runtime, self.device, is_rearranged);
         };
         let sharding = self.snapshot.shardings.get(position).and_then(Option::as_ref);
         stored::to_mesh(array, self.runtime, mesh, sharding)
     }
 
     /// A GPU's copies go in order. Only a large one can overlap the step before, and not from behind a small one.
-    fn upload_largest_first(&self, inputs: &[(usize, Handle)]) -> Result<()> {
+    fn upload_largest_first(&self, inputs: &[(usize, SharedStored, Handle)]) -> Result<()> {
         let mut on_host = Vec::new();
-        for (position, array) in inputs {
-            if !self.plan.rearranges(*position) && matches!(*stored::settled(array)?.lock(), Stored::Host(_))
-            {
-                on_host.push(array);
+        for (position, stored, array) in inputs {
+            if !self.plan.rearranges(*position) && matches!(*stored.lock(), Stored::Host(_)) {
+                on_host.push((stored, &array.kind().ty));
             }
         }
-        on_host.sort_by_key(|array| Reverse(array.kind().ty.bytes()));
-        on_host
-            .iter()
-            .try_for_each(|array| stored::to_device(array, self.runtime, self.device, false).map(drop))
+        on_host.sort_by_key(|(_, ty)| Reverse(ty.bytes()));
+        for (stored, ty) in on_host {
+            stored::to_device(stored, ty, self.runtime, self.device, false)?;
+        }
+        Ok(())
     }
 }
 

@@ -1,21 +1,20 @@
 //! Ops with their types. A model records the same few hundred at every step, so each thread checks and stores each once,
 //! and a node only points to it. That keeps nodes small, and lets a step be hashed from numbers alone.
 
-use std::any::{Any, TypeId};
-use std::hash::{Hash, Hasher};
+use std::any::Any;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use indexmap::{Equivalent, IndexMap};
 use parking_lot::Mutex;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::distributed::Request;
 use crate::ir::{Digest, Fingerprint, Function, Op, PerNode, infer};
 use crate::types::{Sharding, Site, Type};
-
-/// A table first drops the kinds that no node uses at this size, and after that whenever it has doubled.
-const FIRST_EVICTION: usize = 1 << 12;
 
 type Derived = (Vec<bool>, Arc<dyn Any + Send + Sync>);
 
@@ -43,6 +42,55 @@ pub struct Kind {
     /// Covers the type alone.
     pub type_key: Fingerprint,
     derived: Mutex<Vec<Derived>>,
+    /// The address of the first log that had a node of this kind, or 0.
+    home: AtomicUsize,
+    /// How many it has now. Its lock guards this, so no access is an atomic update.
+    uses_at_home: AtomicUsize,
+}
+
+/// A node's reference to its kind. All those in the kind's home log share one count of the `Arc`, which spares each op two atomic updates.
+pub struct KindUse(ManuallyDrop<Arc<Kind>>);
+
+impl KindUse {
+    /// # Safety
+    /// The caller holds the lock of the log at this address, and will again when it calls [`end`](KindUse::end).
+    #[inline(always)]
+    pub(super) unsafe fn new(kind: &Arc<Kind>, log: usize) -> KindUse {
+        let home = kind.home.load(Relaxed);
+        if home == log || (home == 0 && kind.home.compare_exchange(0, log, Relaxed, Relaxed).is_ok()) {
+            let uses = kind.uses_at_home.load(Relaxed);
+            kind.uses_at_home.store(uses + 1, Relaxed);
+            if uses > 0 {
+                // SAFETY: the first use took a count, which only the last gives back.
+                return KindUse(ManuallyDrop::new(unsafe { std::ptr::read(kind) }));
+            }
+        }
+        KindUse(ManuallyDrop::new(kind.clone()))
+    }
+
+    /// # Safety
+    /// `log` is the address that it was made with, and the caller holds that lock. It is not used again.
+    #[inline(always)]
+    pub(super) unsafe fn end(&mut self, log: usize) {
+        if self.home.load(Relaxed) == log {
+            let uses = self.uses_at_home.load(Relaxed) - 1;
+            self.uses_at_home.store(uses, Relaxed);
+            if uses > 0 {
+                return;
+            }
+        }
+        // SAFETY: this use has a count of its own, or is the last of those that share one.
+        unsafe { ManuallyDrop::drop(&mut self.0) }
+    }
+}
+
+impl Deref for KindUse {
+    type Target = Arc<Kind>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Kind> {
+        &self.0
+    }
 }
 
 impl Kind {
@@ -91,6 +139,8 @@ impl Kind {
             key: type_key,
             type_key,
             derived: Mutex::default(),
+            home: AtomicUsize::new(0),
+            uses_at_home: AtomicUsize::new(0),
         }
     }
 
@@ -146,90 +196,9 @@ impl<'a, I: ExactSizeIterator<Item = &'a Kind> + Clone> Operands<'a> for I {}
 
 /// Stands for the types of some operands. Keys are random, so rotating them apart mixes a few well enough.
 #[inline]
-fn types_key<'a>(operands: impl Operands<'a>) -> u128 {
+pub(super) fn types_key<'a>(operands: impl Operands<'a>) -> u128 {
     match operands.len() {
         len @ ..16 => operands.fold(len as u128, |key, operand| key.rotate_left(1) ^ operand.type_key.0),
         _ => Kind::key_of_types(operands).0,
-    }
-}
-
-/// An op with its operands' types. It is looked up with the op borrowed.
-#[derive(PartialEq, Eq, Hash)]
-struct Use<O>(O, u128);
-
-impl Equivalent<Use<Op>> for Use<&Op> {
-    #[inline]
-    fn equivalent(&self, key: &Use<Op>) -> bool {
-        self.1 == key.1 && *self.0 == key.0
-    }
-}
-
-/// All that decides what a composite's closure records: its type, its setting and its operands' types.
-#[derive(PartialEq, Eq, Hash)]
-pub struct Signature(TypeId, Setting, u128);
-
-/// The very bytes that a small value writes to a hasher, and their number.
-#[derive(Default, PartialEq, Eq, Hash)]
-struct Setting([u64; 3], usize);
-
-impl Hasher for Setting {
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) {
-        let free = bytemuck::bytes_of_mut(&mut self.0).get_mut(self.1..self.1 + bytes.len());
-        free.expect("a composite's settings hash at most 24 bytes").copy_from_slice(bytes);
-        self.1 += bytes.len();
-    }
-
-    fn finish(&self) -> u64 {
-        self.0[0]
-    }
-}
-
-impl Signature {
-    #[inline]
-    pub fn new<'a>(closure: TypeId, setting: impl Hash, operands: impl Operands<'a>) -> Signature {
-        let mut bytes = Setting::default();
-        setting.hash(&mut bytes);
-        Signature(closure, bytes, types_key(operands))
-    }
-}
-
-#[derive(Default)]
-pub struct Kinds {
-    ops: IndexMap<Use<Op>, Arc<Kind>, FxBuildHasher>,
-    composites: IndexMap<Signature, Arc<Kind>, FxBuildHasher>,
-    /// How many the last eviction left.
-    kept: usize,
-}
-
-impl Kinds {
-    /// Fails as [`infer`] does.
-    #[inline]
-    pub fn of_op<'a>(&mut self, op: &Op, operands: impl Operands<'a>) -> Result<&Arc<Kind>, String> {
-        let types = types_key(operands.clone());
-        if let Some(index) = self.ops.get_index_of(&Use(op, types)) {
-            return Ok(&self.ops[index]);
-        }
-        let kind = Kind::new(op.clone(), operands)?;
-        self.evict();
-        Ok(self.ops.entry(Use(op.clone(), types)).or_insert(kind.into()))
-    }
-
-    #[inline]
-    pub fn of_composite(&self, signature: &Signature) -> Option<Arc<Kind>> {
-        self.composites.get(signature).cloned()
-    }
-
-    pub fn add_composite(&mut self, signature: Signature, kind: Kind) -> Arc<Kind> {
-        self.evict();
-        self.composites.entry(signature).or_insert(kind.into()).clone()
-    }
-
-    fn evict(&mut self) {
-        if self.ops.len() + self.composites.len() >= FIRST_EVICTION.max(2 * self.kept) {
-            self.ops.retain(|_, kind| Arc::strong_count(kind) > 1);
-            self.composites.retain(|_, kind| Arc::strong_count(kind) > 1);
-            self.kept = self.ops.len() + self.composites.len();
-        }
     }
 }

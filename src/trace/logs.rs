@@ -2,16 +2,14 @@
 
 use smallvec::SmallVec;
 
-use super::node::{Log, Node, QuickGuard, Reference, Work};
+use super::node::{LockedLog, Log, Node, Reference, Work};
 use super::results::Garbage;
-use super::slab::Slab;
 
 /// Holds the lock of the log that it last read, and no other, so it cannot deadlock. While one lives, its thread must not make
 /// another, clone or drop a handle, or wait for anything.
 pub struct Logs {
-    log: &'static Log,
     /// `None` only between two logs.
-    nodes: Option<QuickGuard<Slab<Node>>>,
+    held: Option<LockedLog>,
     /// Declared after the lock, and so dropped after it: memory on a device may be slow to free, and deferred data may hold handles.
     garbage: Option<Box<Garbage>>,
 }
@@ -25,35 +23,33 @@ pub struct Releases {
 }
 
 impl Logs {
-    #[inline]
+    #[inline(always)]
     pub fn starting_at(log: &'static Log) -> Logs {
-        Logs { log, nodes: Some(log.0.lock()), garbage: None }
+        Logs { held: Some(log.lock()), garbage: None }
     }
 
-    #[inline]
-    pub fn slab(&mut self, log: &'static Log) -> &mut Slab<Node> {
-        if !std::ptr::eq(self.log, log) {
+    #[inline(always)]
+    pub fn lock(&mut self, log: &'static Log) -> &mut LockedLog {
+        if !self.held.as_ref().is_some_and(|held| std::ptr::eq(held.log, log)) {
             self.switch_to(log);
         }
-        self.nodes.as_mut().expect("it holds a lock")
+        self.held.as_mut().expect("it holds a lock")
     }
 
     #[cold]
     fn switch_to(&mut self, log: &'static Log) {
-        self.nodes = None;
-        self.nodes = Some(log.0.lock());
-        self.log = log;
+        self.held = None;
+        self.held = Some(log.lock());
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn node(&mut self, at: Reference) -> &mut Node {
-        self.slab(at.log).get_mut(at.index).expect("the reference is counted, or its node is pinned")
+        self.lock(at.log).get(at.index).expect("the reference is counted, or its node is pinned")
     }
 
-    #[inline]
     pub fn node_and_garbage(&mut self, at: Reference) -> (&mut Node, &mut Garbage) {
-        self.slab(at.log);
-        let node = self.nodes.as_mut().and_then(|nodes| nodes.get_mut(at.index));
+        self.lock(at.log);
+        let node = self.held.as_mut().and_then(|held| held.get(at.index));
         (node.expect("the reference is counted, or its node is pinned"), self.garbage.get_or_insert_default())
     }
 
@@ -84,7 +80,7 @@ impl Logs {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn cascade(&mut self, releases: &mut Releases) {
         while let Some(at) = releases.references.pop() {
             self.uncount(at, releases);
@@ -128,7 +124,7 @@ impl Logs {
         if let Some(results) = node.results.take() {
             self.garbage.get_or_insert_default().add_results(results);
         }
-        self.slab(at.log).remove(at.index);
+        self.lock(at.log).remove(at.index);
     }
 
     fn release_unreferenced_parts(&mut self, at: Reference) {

@@ -45,13 +45,18 @@ static MEMO: LazyLock<Mutex<Memo>> = LazyLock::new(|| {
 /// What `work_out` gave for this key before, or else gives now. The key must cover all that it depends on.
 #[inline]
 pub fn remembered<T: Remembered>(key: Fingerprint, work_out: impl FnOnce() -> T) -> Arc<T> {
-    let key = (TypeId::of::<T>(), key);
-    let known = MEMO.lock().entries.get(&key).map(|entry| entry.value.clone());
-    if let Some(known) = known {
-        return known.downcast().expect("its key names its type");
-    }
-    let value = Arc::new(work_out());
-    let evicted = MEMO.lock().insert(key, Entry { value: value.clone(), size: OVERHEAD + value.size() });
+    recall(key).unwrap_or_else(|| remember(key, work_out()))
+}
+
+pub fn recall<T: Remembered>(key: Fingerprint) -> Option<Arc<T>> {
+    let known = MEMO.lock().entries.get(&(TypeId::of::<T>(), key))?.value.clone();
+    Some(known.downcast().expect("its key names its type"))
+}
+
+pub fn remember<T: Remembered>(key: Fingerprint, value: T) -> Arc<T> {
+    let value = Arc::new(value);
+    let entry = Entry { value: value.clone(), size: OVERHEAD + value.size() };
+    let evicted = MEMO.lock().insert((TypeId::of::<T>(), key), entry);
     drop(evicted);
     value
 }

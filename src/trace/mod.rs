@@ -13,6 +13,7 @@ mod generator;
 mod handle;
 mod inputs;
 mod kind;
+mod kinds;
 mod logs;
 pub mod memo;
 mod node;
@@ -33,13 +34,14 @@ pub use current::is_dry_run;
 pub use evaluate::{only as evaluate_only, read, wait};
 pub use frame::{Tracing, frame_id, is_tracing, refuse_in_a_body, refuse_outside_its_body};
 pub use generator::{Draws, Generator};
-pub use handle::{Handle, List};
-pub use kind::{Kind, Signature};
+pub use handle::{Handle, List, Spares};
+pub use kind::Kind;
+pub use kinds::Signature;
 pub use node::{QuickGuard, QuickLock};
 pub use plans::{assert_no_recompile, plan_for};
 pub use record::{
-    attribute_to_caller, attribute_to_maker, checked, collective, deferred, discard_collectives_on_panic,
-    host, placed, placeholder, record, record_kind, record_results, scalar,
+    Call, attribute_to_caller, attribute_to_maker, checked, collective, deferred,
+    discard_collectives_on_panic, host, placed, placeholder, record, record_op, record_results, scalar,
 };
 pub use recorder::Frame;
 pub use step::{finish_step, mark_step, queue_step};

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use spin::relax::Yield;
 
-use super::Kind;
+use super::kind::{Kind, KindUse};
 use super::results::Results;
 use super::slab::Slab;
 use crate::types::Site;
@@ -23,7 +23,55 @@ pub type QuickGuard<T> = spin::mutex::SpinMutexGuard<'static, T, Yield>;
 /// Logs are never freed, so a reference to one needs no count. That of a thread that has ended goes to a later thread.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Log(pub QuickLock<Slab<Node>>);
+pub struct Log(QuickLock<Slab<Node>>);
+
+/// A log whose lock is held.
+pub struct LockedLog {
+    pub log: &'static Log,
+    nodes: QuickGuard<Slab<Node>>,
+}
+
+impl Log {
+    #[inline(always)]
+    pub fn lock(&'static self) -> LockedLog {
+        LockedLog { log: self, nodes: self.0.lock() }
+    }
+}
+
+impl LockedLog {
+    #[inline(always)]
+    pub fn get(&mut self, index: u32) -> Option<&mut Node> {
+        self.nodes.get_mut(index)
+    }
+
+    /// A node that has no work, no value and no reference yet.
+    #[inline(always)]
+    pub fn insert(&mut self, kind: &Arc<Kind>, site: Site, clock: u64) -> (Reference, &mut Node) {
+        // SAFETY: this holds the lock, and only `remove` takes the node out again.
+        let kind = unsafe { KindUse::new(kind, std::ptr::from_ref(self.log).addr()) };
+        let new = || Node {
+            kind,
+            site,
+            clock,
+            references: 0,
+            pins: 0,
+            place: [0; 2],
+            work: None,
+            counts: None,
+            results: None,
+        };
+        let (index, node) = self.nodes.insert_with(new);
+        (Reference { log: self.log, index, part: Reference::WHOLE }, node)
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, index: u32) {
+        let node = self.nodes.get_mut(index).expect("the index is in use");
+        // SAFETY: `insert` made it under this lock, and the node is dropped next.
+        unsafe { node.kind.end(std::ptr::from_ref(self.log).addr()) };
+        self.nodes.remove(index);
+    }
+}
 
 /// A node's value is the same whenever it is read, whatever has panicked.
 impl RefUnwindSafe for Log {}
@@ -32,7 +80,7 @@ impl RefUnwindSafe for Log {}
 pub const IN_BODY: u64 = 1 << 63;
 
 pub struct Node {
-    pub kind: Arc<Kind>,
+    pub kind: KindUse,
     pub site: Site,
     /// Greater than that of every operand, and of every node recorded earlier on the same thread. That of data is 0,
     /// or 1 if it was made in the body of a function.
@@ -109,22 +157,6 @@ impl Hash for Reference {
 }
 
 impl Node {
-    /// It has no work, no value and no reference yet.
-    #[inline(always)]
-    pub fn new(kind: Arc<Kind>, site: Site, clock: u64) -> Node {
-        Node {
-            kind,
-            site,
-            clock,
-            references: 0,
-            pins: 0,
-            place: [0; 2],
-            work: None,
-            counts: None,
-            results: None,
-        }
-    }
-
     #[inline]
     pub fn operands(&self) -> &[Reference] {
         if let Some(Work::Op(operands)) = &self.work { operands } else { &[] }

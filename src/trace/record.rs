@@ -8,7 +8,7 @@ use super::context::{self, Context, Scope};
 use super::kind::Operands;
 use super::recorder::{Pushed, parts_of};
 use super::results::Stored;
-use super::{Handle, Kind, List, frame, refuse_outside_its_body, step, stored};
+use super::{Handle, Kind, List, Signature, Spares, frame, refuse_outside_its_body, step, stored};
 use crate::backend::Producer;
 use crate::distributed::Request;
 use crate::ir::{Collective, Exchange, Op};
@@ -17,19 +17,40 @@ use crate::types::{Error, Literal, Sharding, Site, Type};
 pub trait Handles<'a>: ExactSizeIterator<Item = &'a Handle> + Clone {}
 impl<'a, I: ExactSizeIterator<Item = &'a Handle> + Clone> Handles<'a> for I {}
 
-/// The op has one result.
-#[track_caller]
-#[inline]
-pub fn record<'a>(op: &Op, operands: impl Handles<'a>) -> Handle {
-    pending(op, operands, None)
+/// An op with one result.
+#[derive(Clone, Copy)]
+pub enum Call<'a> {
+    Op(&'a Op),
+    /// The operands are known to suit it.
+    Kind(&'a Arc<Kind>),
+    /// A composite, which this thread may not have traced yet.
+    Composite(&'a Signature),
 }
 
-/// The kind has one result, and the operands are known to suit it.
+/// The result, with as many more handles to it as `spares`. `None` if it is a composite that has not been traced.
 #[track_caller]
-#[inline]
-pub fn record_kind<'a>(kind: Arc<Kind>, operands: impl Handles<'a>) -> Handle {
+#[inline(always)]
+pub fn record<'a>(call: Call, operands: impl Handles<'a>, spares: u32) -> Option<(Handle, Spares)> {
     let site = Location::caller();
-    swept(context::with(|context| context.recorder.push(kind, operands, None, site)))
+    let mut problem = None;
+    let pushed = context::with(|Context { kinds, recorder, .. }| {
+        let kind = match call {
+            Call::Op(op) => {
+                kinds.of_op(op, operands.clone().map(Handle::kind)).map_err(|it| problem = Some(it)).ok()?
+            }
+            Call::Kind(kind) => kind,
+            Call::Composite(signature) => kinds.of_composite(signature)?,
+        };
+        Some(recorder.push(kind, operands, None, spares, site))
+    });
+    checked(problem.map_or(Ok(()), Err));
+    Some(swept(pushed?))
+}
+
+/// An op with one result, which no tape is to hold.
+#[track_caller]
+pub fn record_op<'a>(op: &Op, operands: impl Handles<'a>) -> Handle {
+    record(Call::Op(op), operands, 0).expect("it is no composite").0
 }
 
 impl Kind {
@@ -41,24 +62,29 @@ impl Kind {
 }
 
 #[track_caller]
-pub fn scalar(bits: u64, ty: Type) -> Handle {
-    pending(&Op::Scalar(0, ty), empty(), Some(bits))
+pub fn scalar(bits: u64, ty: &Type) -> Handle {
+    let site = Location::caller();
+    let pushed = context::with(|Context { kinds, recorder, .. }| {
+        let kind = kinds.of_op(&Op::Scalar(0, ty.clone()), empty())?;
+        Ok(recorder.push(kind, empty(), Some(bits), 0, site))
+    });
+    swept(checked(pushed)).0
 }
 
 /// The separate results of an op that may be a tuple, and then the listed ones. The operands are known to suit the kind.
 #[track_caller]
 pub fn record_results<'a>(
-    kind: Arc<Kind>,
-    operands: impl Iterator<Item = &'a Handle>,
+    kind: &Arc<Kind>,
+    operands: impl Iterator<Item = &'a Handle> + Clone,
 ) -> (Vec<Handle>, Option<List>) {
     let is_tuple = !kind.results.is_empty();
     if !is_tuple && kind.op.is_tuple() && kind.op.result_type(0).is_none() {
         return (Vec::new(), None);
     }
     let site = Location::caller();
-    let pushed = context::with(|context| context.recorder.push(kind, operands, None, site));
+    let pushed = context::with(|context| context.recorder.push(kind, operands, None, 0, site));
     if !is_tuple {
-        return (vec![swept(pushed)], None);
+        return (vec![swept(pushed).0], None);
     }
     let parts = parts_of(&pushed.handle);
     drop(swept(pushed));
@@ -75,7 +101,7 @@ pub fn collective(exchange: Exchange, operand: &Handle, request: &Arc<Request>) 
         kind.number = Some(earlier.unwrap_or_else(|| collectives.next_number(request)));
         kind.request = Some(request.clone());
         // A sweep could evaluate the node before it is queued, so that is left to the next op.
-        let Pushed { handle, .. } = recorder.push(kind.into(), once(operand), None, site);
+        let Pushed { handle, .. } = recorder.push(&kind.into(), once(operand), None, 0, site);
         match &mut recorder.frame {
             Some(frame) => frame.collectives.push(handle.clone()),
             None => collectives.push(handle.clone()),
@@ -112,7 +138,7 @@ pub fn placeholder(ty: Type, what: &str) -> Handle {
     context::with(|Context { recorder, .. }| {
         recorder.clock += 1;
         recorder.push_data(
-            kind,
+            &kind,
             Stored::Deferred(Arc::new(move |_| Err(error.clone()))),
             recorder.clock,
             site,
@@ -146,16 +172,6 @@ pub fn discard_collectives_on_panic() -> impl Drop {
 }
 
 #[track_caller]
-#[inline]
-fn pending<'a>(op: &Op, operands: impl Handles<'a>, scalar: Option<u64>) -> Handle {
-    let site = Location::caller();
-    swept(checked(context::with(|Context { kinds, recorder, .. }| {
-        let kind = kinds.of_op(op, operands.clone().map(Handle::kind))?;
-        Ok(recorder.push(kind.clone(), operands, scalar, site))
-    })))
-}
-
-#[track_caller]
 fn input_kind(ty: Type) -> Arc<Kind> {
     Kind::shared(&Op::Input(0, ty), empty())
 }
@@ -164,7 +180,7 @@ fn input_kind(ty: Type) -> Arc<Kind> {
 fn data(kind: Arc<Kind>, stored: Stored) -> Handle {
     let site = Location::caller();
     context::with(|Context { recorder, .. }| {
-        recorder.push_data(kind, stored, recorder.frame.is_some().into(), site)
+        recorder.push_data(&kind, stored, recorder.frame.is_some().into(), site)
     })
 }
 
@@ -178,13 +194,13 @@ pub fn checked<T>(outcome: Result<T, String>) -> T {
 }
 
 #[track_caller]
-#[inline]
-fn swept(Pushed { handle, site, has_strayed, is_sweep_due }: Pushed) -> Handle {
+#[inline(always)]
+fn swept(Pushed { handle, spares, site, has_strayed, is_sweep_due }: Pushed) -> (Handle, Spares) {
     if has_strayed {
         frame::refuse_stray_tensor();
     }
     if is_sweep_due {
         step::sweep(site);
     }
-    handle
+    (handle, spares)
 }

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::logs::Logs;
 use super::node::{Counts, IN_BODY, Log, Node, Reference, Work};
 use super::results::{Results, Stored};
-use super::{Handle, Kind, List};
+use super::{Handle, Kind, List, Spares};
 use crate::ir::Fingerprint;
 use crate::types::Site;
 
@@ -21,6 +21,8 @@ const FIRST_SWEEP: usize = 1 << 10;
 pub struct Frame {
     pub(super) id: u64,
     pub(super) transform: &'static str,
+    /// Whether every line that records the same op will use this one body.
+    pub is_shared: bool,
     pub collectives: Vec<Handle>,
     /// Of the layers made in it. The host draws them once, however often the body runs, so it may only replace them.
     pub initial_weights: Vec<Handle>,
@@ -58,7 +60,7 @@ impl Listed {
     /// The node, if it is still in use and pending.
     #[inline]
     pub fn pending<'a>(&self, logs: &'a mut Logs) -> Option<&'a mut Node> {
-        let node = logs.slab(self.at.log).get_mut(self.at.index)?;
+        let node = logs.lock(self.at.log).get(self.at.index)?;
         (node.clock == self.clock && node.references > 0 && node.is_pending()).then_some(node)
     }
 
@@ -92,6 +94,7 @@ impl Drop for OwnLog {
 /// A new node, and what its recorder must see to once the context is free again.
 pub(super) struct Pushed {
     pub handle: Handle,
+    pub spares: Spares,
     pub site: Site,
     /// It reads a tensor of a body, but is not in one.
     pub has_strayed: bool,
@@ -103,28 +106,34 @@ impl Recorder {
     #[inline(always)]
     pub(super) fn push<'a>(
         &mut self,
-        kind: Arc<Kind>,
-        operands: impl Iterator<Item = &'a Handle>,
+        kind: &Arc<Kind>,
+        operands: impl Iterator<Item = &'a Handle> + Clone,
         scalar: Option<u64>,
+        spares: u32,
         site: Site,
     ) -> Pushed {
         let log = self.log.get();
         let site = self.site.unwrap_or(site);
         let mut logs = Logs::starting_at(log);
         let mut clock = self.clock;
-        let mut references = SmallVec::with_capacity(operands.size_hint().0);
-        for &Handle { at, .. } in operands {
+        let mut count = 0;
+        operands.clone().for_each(|&Handle { at, .. }| {
             let operand = logs.node(at);
             operand.count(at.part);
             clock = clock.max(operand.clock);
-            references.push(at);
-        }
+            count += 1;
+        });
         clock += 1;
-        let work = scalar.map_or(Work::Op(references), Work::Scalar);
-        let (index, node) =
-            logs.slab(log).insert_with(|| Node { work: Some(work), ..Node::new(kind, site, clock) });
-        let at = Reference { log, index, part: Reference::WHOLE };
+        let (at, node) = logs.lock(log).insert(kind, site, clock);
+        // They are written in place, because moving what was just written piece by piece stalls the processor.
+        let blank = || scalar.map_or_else(|| Work::Op(SmallVec::new()), Work::Scalar);
+        if let Work::Op(own) = node.work.get_or_insert_with(blank) {
+            own.reserve_exact(count);
+            operands.for_each(|operand| own.push(operand.at));
+        }
         let handle = Handle::new(at, node);
+        let spares = Spares::new(&handle, node, spares);
+        drop(logs);
 
         let has_strayed = self.frame.is_none() && clock >= IN_BODY;
         // The caller refuses such a node, which must leave no trace here.
@@ -134,6 +143,7 @@ impl Recorder {
         }
         Pushed {
             handle,
+            spares,
             site,
             has_strayed,
             is_sweep_due: self.pending.len() >= self.sweep_at.max(FIRST_SWEEP),
@@ -141,13 +151,12 @@ impl Recorder {
     }
 
     /// A node that has its value.
-    pub(super) fn push_data(&mut self, kind: Arc<Kind>, stored: Stored, clock: u64, site: Site) -> Handle {
-        let log = self.log.get();
-        let results = Some(Results::of_data(stored).into());
-        let node = Node { results, ..Node::new(kind, self.site.unwrap_or(site), clock) };
-        let mut nodes = log.0.lock();
-        let (index, node) = nodes.insert_with(|| node);
-        Handle::new(Reference { log, index, part: Reference::WHOLE }, node)
+    pub(super) fn push_data(&mut self, kind: &Arc<Kind>, stored: Stored, clock: u64, site: Site) -> Handle {
+        let results = Box::new(Results::of_data(stored));
+        let mut log = self.log.get().lock();
+        let (at, node) = log.insert(kind, self.site.unwrap_or(site), clock);
+        node.results = Some(results);
+        Handle::new(at, node)
     }
 
     /// Forgets the nodes that were dropped or evaluated, and returns whether `limit` or more are left.

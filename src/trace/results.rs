@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 use super::progress::Progress;
 use crate::backend::Producer;
 use crate::ir::Id;
-use crate::runtime::{Buffer, Output, Outputs, RowOf, Rows, Suspect, Verdict};
+use crate::runtime::{Buffer, Output, Outputs, Place, RowOf, Rows, Suspect, Verdict};
 use crate::types::{Error, Literal};
 
 /// An array that is kept on its own.
@@ -41,6 +41,8 @@ pub struct Results {
     /// Only if one of the slots has been a row.
     pub rows: Option<Rows>,
     pub verdict: Option<Arc<Verdict>>,
+    /// Where that step left them.
+    pub place: Option<Place>,
 }
 
 #[derive(Clone)]
@@ -70,7 +72,7 @@ pub struct Garbage {
 impl Results {
     pub fn of_data(stored: Stored) -> Results {
         let slots = smallvec![Slot::Own(Arc::new(stored.into()))];
-        Results { slots, pending: 0, progress: None, rows: None, verdict: None }
+        Results { slots, pending: 0, progress: None, rows: None, verdict: None, place: None }
     }
 
     /// `outputs` pairs each result that the step will store with its number there, in order.
@@ -91,7 +93,7 @@ impl Results {
             }
         };
         let slots = Vec::from_iter((0..count).map(slot)).into();
-        Results { slots, pending, progress: Some(progress.clone()), rows: None, verdict: None }
+        Results { slots, pending, progress: Some(progress.clone()), rows: None, verdict: None, place: None }
     }
 
     /// Ends what `step` has promised. The first value stands, since another thread may have read it.
@@ -130,6 +132,7 @@ impl Results {
         garbage.add_rows(Some(&outputs.rows), unwanted_rows);
         if is_own {
             self.rows = has_rows.then(|| outputs.rows.clone());
+            self.place = outputs.place;
             self.verdict = outputs.verdict.clone();
         }
     }

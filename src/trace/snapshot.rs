@@ -333,21 +333,24 @@ impl Snapshot {
 
     /// A handle to the input at this position.
     pub fn input(&self, position: usize) -> Handle {
-        let Input { entry, result, .. } = self.inputs[position];
-        let Entry { at, is_tuple, .. } = self.entries[entry as usize];
-        let at = if is_tuple { Reference { part: result, ..at } } else { at };
-        Handle::new(at, Logs::starting_at(at.log).node(at))
+        self.handles_to_inputs(&[position]).remove(0)
     }
 
-    fn handles_to(&self, indices: impl Iterator<Item = usize>) -> Vec<Handle> {
-        let Some(first) = self.entries.last() else { return Vec::new() };
-        let mut logs = Logs::starting_at(first.at.log);
-        indices.map(|index| self.entries[index].at).map(|at| Handle::new(at, logs.node(at))).collect()
+    pub fn handles_to_inputs(&self, positions: &[usize]) -> Vec<Handle> {
+        handles_to(positions.iter().map(|&position| {
+            let Input { entry, result, .. } = self.inputs[position];
+            let Entry { at, is_tuple, .. } = self.entries[entry as usize];
+            if is_tuple { Reference { part: result, ..at } } else { at }
+        }))
+    }
+
+    fn handles_to_entries(&self, indices: impl Iterator<Item = usize>) -> Vec<Handle> {
+        handles_to(indices.map(|index| self.entries[index].at))
     }
 
     /// The nodes that give outputs.
     pub fn givers(&self) -> Vec<Handle> {
-        self.handles_to(self.givers.iter().map(|(index, _)| *index))
+        self.handles_to_entries(self.givers.iter().map(|(index, _)| *index))
     }
 
     pub fn step_outputs(&self) -> StepOutputs {
@@ -364,7 +367,7 @@ impl Snapshot {
         if self.collectives.is_empty() {
             Vec::new()
         } else {
-            self.handles_to(self.collectives.iter().copied())
+            self.handles_to_entries(self.collectives.iter().copied())
         }
     }
 
@@ -373,8 +376,16 @@ impl Snapshot {
         let givers = self.givers.iter().map(|(index, _)| *index);
         let initial = Vec::from_iter(givers.filter(|&index| !self.entries[index].depends_on_input));
         let has_both = (1..self.givers.len() + self.collectives.len()).contains(&initial.len());
-        if has_both { self.handles_to(initial.into_iter()) } else { Vec::new() }
+        if has_both { self.handles_to_entries(initial.into_iter()) } else { Vec::new() }
     }
+}
+
+/// Their nodes are pinned.
+fn handles_to(parts: impl Iterator<Item = Reference>) -> Vec<Handle> {
+    let mut parts = parts.peekable();
+    let Some(first) = parts.peek() else { return Vec::new() };
+    let mut logs = Logs::starting_at(first.log);
+    parts.map(|at| Handle::new(at, logs.node(at))).collect()
 }
 
 /// Whether the node reshapes a new value that nothing else reads. It then costs nothing to store in its place.

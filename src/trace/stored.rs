@@ -8,8 +8,8 @@ use super::results::{SharedStored, Stored};
 use super::{Handle, context, plan_for};
 use crate::ir::{Fingerprint, Id};
 use crate::passes::pipeline::Step;
-use crate::runtime::{Buffer, Execution, Recomputation, Runtime, Suspect, Trigger};
-use crate::types::{Error, Literal, Result, Sharding, Site};
+use crate::runtime::{Buffer, Execution, Inputs, Recomputation, Runtime, Suspect, Trigger};
+use crate::types::{Error, Literal, Result, Sharding, Site, Type};
 
 /// Where the array is. It waits while another thread is launching the step that computes it.
 pub fn settled(array: &Handle) -> Result<SharedStored> {
@@ -70,7 +70,8 @@ fn recompute(recomputation: Recomputation, site: Site) -> Result<Buffer> {
         let moved = |(input, &id): (Buffer, &Id)| runtime.transfer(input, &graph[id].ty, device);
         let inputs = inputs.into_iter().zip(graph.inputs()).map(moved).collect::<Result<_>>()?;
         let evidence = plan.blank_evidence();
-        Execution::new(runtime, plan, device, inputs, scalars, evidence, &mut |_, _| {})?.run_alone()?
+        Execution::new(runtime, device, Inputs::of(plan, inputs), scalars, evidence, &mut |_, _| {})?
+            .run_alone()?
     };
     judgement.of(results)
 }
@@ -104,9 +105,13 @@ pub fn to_host(array: &Handle) -> Result<Arc<Literal>> {
 }
 
 /// The value then stays on `device`. Host data that `is_rearranged` goes up only in its new form, for [`replace_copy`].
-pub fn to_device(array: &Handle, runtime: &Runtime, device: usize, is_rearranged: bool) -> Result<Buffer> {
-    let ty = &array.kind().ty;
-    let stored = settled(array)?;
+pub fn to_device(
+    stored: &SharedStored,
+    ty: &Type,
+    runtime: &Runtime,
+    device: usize,
+    is_rearranged: bool,
+) -> Result<Buffer> {
     let mut state = stored.lock();
     // Host data goes up under the lock, so that threads which share it make one copy between them.
     let uploaded = match &*state {
@@ -116,7 +121,7 @@ pub fn to_device(array: &Handle, runtime: &Runtime, device: usize, is_rearranged
             if nearest.device() == device {
                 return Ok(nearest);
             }
-            return runtime.transfer(nearest, ty, device).inspect(|copy| keep_copy(&stored, copy, runtime));
+            return runtime.transfer(nearest, ty, device).inspect(|copy| keep_copy(stored, copy, runtime));
         }
         Stored::Device(copies, _) => runtime.adopt(&copies[0], ty, device)?,
         Stored::Host(literal) if is_rearranged => return Ok(runtime.staged(literal.clone(), device)),
@@ -141,11 +146,11 @@ pub fn to_mesh(
     mesh: &[usize],
     sharding: Option<&Arc<Sharding>>,
 ) -> Result<Buffer> {
+    let stored = settled(array)?;
     let Some(sharding) = sharding else {
-        let copies = mesh.iter().map(|&device| to_device(array, runtime, device, false));
+        let copies = mesh.iter().map(|&device| to_device(&stored, &array.kind().ty, runtime, device, false));
         return runtime.replicated(copies.collect::<Result<_>>()?, &array.kind().ty, mesh);
     };
-    let stored = settled(array)?;
     if let Some((buffer, _)) = on_device(&stored) {
         if buffer.sharding() == Some(sharding) && runtime.owns(&buffer) {
             return Ok(buffer);

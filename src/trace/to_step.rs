@@ -40,7 +40,7 @@ impl Snapshot {
         let mut logs = Logs::starting_at(first.at.log);
         let op = |at| {
             let node = logs.node(at);
-            (node.kind.clone(), node.site)
+            (Arc::clone(&node.kind), node.site)
         };
         self.entries.iter().map(|entry| entry.at).map(op).collect()
     }

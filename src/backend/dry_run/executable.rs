@@ -38,9 +38,7 @@ impl Executable for Counted {
         let mut outputs = Vec::new();
         for &device in devices {
             let memory = &self.memories[device];
-            for &bytes in &self.output_bytes {
-                outputs.push(Box::new(Array::new(None, bytes, memory)) as _);
-            }
+            outputs.extend(Array::results(&self.output_bytes, memory).map(|array| Box::new(array) as _));
             memory.touch(self.optimized.scratch_bytes);
         }
         Ok(Launched { outputs, completions: Default::default() })

@@ -48,6 +48,12 @@ impl Array {
         Array { given, memory: memory.clone(), bytes: bytes.into() }
     }
 
+    /// The outputs of a run, of these sizes.
+    pub fn results(sizes: &[usize], memory: &Arc<Memory>) -> impl ExactSizeIterator<Item = Array> {
+        memory.live_bytes.fetch_add(sizes.iter().sum(), Relaxed);
+        sizes.iter().map(|&bytes| Array { given: None, memory: memory.clone(), bytes: bytes.into() })
+    }
+
     pub fn of(storage: &dyn Storage) -> Option<&Array> {
         storage.downcast()
     }
@@ -75,6 +81,9 @@ impl Storage for Array {
 
 impl Drop for Array {
     fn drop(&mut self) {
-        self.release();
+        let bytes = *self.bytes.get_mut();
+        if bytes > 0 {
+            self.memory.live_bytes.fetch_sub(bytes, Relaxed);
+        }
     }
 }
