@@ -49,6 +49,12 @@ pub fn pending_step() -> Step {
     step
 }
 
+/// Runs `body` with this thread recording every layer, backward pass and update op by op.
+pub fn without_macros<R>(body: impl FnOnce() -> R) -> R {
+    let _op_by_op = crate::trace::context::scoped(|context| &mut context.recorder.is_op_by_op, true);
+    body()
+}
+
 /// `graph` as a step that gives up every input.
 #[track_caller]
 pub fn step_of(graph: &Graph) -> Step {

@@ -33,7 +33,7 @@ impl Opened {
 
         let mut contents = Contents::default();
         for (operand, &is_watched) in operands.iter().zip(is_watched) {
-            contents.push_input(operand, is_watched);
+            contents.push_input(operand.as_argument(), is_watched);
         }
         // That of a tuple is its first result's.
         let mut numbers = PerNode::<u32>::with_capacity(body.len());
@@ -68,7 +68,7 @@ fn push(contents: &mut Contents, op: &Op, operands: &[u32], known: Option<Vec<Te
     }
     let first = contents.array_count() as u32;
     for result in &results {
-        contents.push_input(result, false);
+        contents.push_input(result.as_argument(), false);
     }
     first
 }

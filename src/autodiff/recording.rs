@@ -97,7 +97,7 @@ impl Recording {
             history.add(number);
             walk.add(number, gradient);
         }
-        if trace::is_tracing() {
+        if !trace::makes_macros() {
             walk.through(0..contents.len());
             let finished = walk.finish(count).into_iter();
             let (reached, gradients) = finished.map(|(number, it)| (number, it.without_lineage())).unzip();

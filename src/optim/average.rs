@@ -4,7 +4,8 @@ use super::ledger::{Ledger, Relation};
 use crate::module;
 use crate::module::{Frozen, Module, Path, tensors_of};
 use crate::tensor::lineage::Lineage;
-use crate::tensor::{Tensor, lit};
+use crate::tensor::{Arguments, Macro, Tensor, lit};
+use crate::types::DType;
 
 module! {
     /// A copy of a model whose parameters are the average of those that it has been shown: PyTorch's `AveragedModel`. They are kept
@@ -59,27 +60,56 @@ impl<M: Module + Clone> Average<M> {
         if !self.is_arranged_as(model) {
             self.rearrange(model);
         }
-        let is_first = self.n_averaged.eq(lit(0));
-        let count = &*self.n_averaged + lit(1);
+        let mut arguments = Arguments::default();
+        arguments.push(&self.n_averaged);
         let mut latest = tensors_of(model).into_iter();
-        let mut places = self.places.entries_mut().iter_mut();
         self.module.0.visit_mut(&mut Path::default(), &mut |path, average| {
             let latest = latest.next().expect("there are as many");
-            if !path.trains(average) {
-                return *average = latest;
+            if path.trains(average) {
+                arguments.push(average);
+                arguments.push(&latest.detach());
+            } else {
+                *average = latest;
             }
-            let own_count = &mut places.next().expect("each parameter has one").value.own_count;
-            *own_count = own_count.map(|count| count + 1);
-            let latest = held(&latest).cast(average.dtype());
-            let difference = &latest - &*average;
-            let change = match (self.decay, *own_count) {
-                (Some(decay), _) => difference * (1.0 - decay),
-                (None, Some(own_count)) => difference / own_count as f64,
-                (None, None) => difference / &count,
-            };
-            *average = is_first.if_else(latest, &*average + change);
         });
-        *self.n_averaged = count;
+        let mut own_counts = Vec::new();
+        for Place { own_count, .. } in self.places.entries_mut().iter_mut().map(|entry| &mut entry.value) {
+            *own_count = own_count.map(|count| count + 1);
+            own_counts.push(own_count.filter(|_| self.decay.is_none()));
+        }
+
+        // A count of its own is one more number at every update.
+        let key = own_counts.iter().all(Option::is_none).then_some(("average", self.decay.is_some()));
+        let share = |index: usize| {
+            Tensor::run_time_scalar(1.0 - self.decay.unwrap_or(0.0), [DType::F32, DType::F64][index])
+        };
+        let (count, averages) = Macro::call(key, arguments, (2, &share), 1, |x| {
+            let [earlier, pairs @ .., narrow_share, wide_share] = x else { unreachable!("they were pushed") };
+            let is_first = earlier.eq(lit(0));
+            let count = earlier + lit(1);
+            let blend = |([average, latest], own_count): (&[Tensor; 2], &Option<u64>)| {
+                let latest = latest.widened().cast(average.dtype());
+                let difference = &latest - average;
+                let change = match (self.decay, own_count) {
+                    (Some(_), _) if average.dtype() == DType::F64 => difference * wide_share,
+                    (Some(_), _) => difference * narrow_share,
+                    (None, Some(own_count)) => difference / *own_count as f64,
+                    (None, None) => difference / &count,
+                };
+                is_first.if_else(latest, average + change)
+            };
+            std::iter::once(count.clone())
+                .chain(pairs.as_chunks().0.iter().zip(&own_counts).map(blend))
+                .collect()
+        });
+        *self.n_averaged = count[0].clone();
+        let mut averages = averages.into_vec().into_iter();
+        self.module.0.visit_mut(&mut Path::default(), &mut |path, average| {
+            if path.trains(average) {
+                *average = averages.next().expect("each parameter has one");
+                average.lineage = Lineage::MIXED;
+            }
+        });
     }
 
     /// Whether the model has the tensors that it had, in the same places.

@@ -8,40 +8,62 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use crate::distributed::Request;
-use crate::ir::Exchange;
-use crate::tensor::Tensor;
+use crate::ir::{Exchange, Fingerprint};
+use crate::tensor::{Macro, Tensor};
+use crate::trace::Kind;
 use crate::types::DType;
 
 const FULL_BYTES: usize = 4 << 20;
 const FULL_COUNT: usize = 64;
 
-/// Replaces each tensor by its part of the result of its bucket's collective.
+/// Each tensor's part of the result of its bucket's collective.
 #[track_caller]
-pub fn exchange_all(tensors: &mut [Tensor], names: &[String], exchange: Exchange, request: &Arc<Request>) {
+pub fn exchange_all(
+    tensors: Vec<Tensor>,
+    names: &[String],
+    exchange: Exchange,
+    request: &Arc<Request>,
+) -> Vec<Tensor> {
+    let buckets = buckets(&tensors, names);
+    if buckets.len() == tensors.len() {
+        let mut results = tensors;
+        for bucket in buckets {
+            results[bucket[0]] = results[bucket[0]].exchanged(exchange, request);
+        }
+        return results;
+    }
     // The axis that runs over the ranks, if there is one, stays apart.
     let leading = usize::from(exchange.has_member_axes()[0]);
     let len = |tensor: &Tensor| tensor.shape()[leading..].iter().product::<usize>();
     let flat = |tensor: &Tensor| tensor.with_axes_resized(leading..tensor.rank(), &[len(tensor)]);
-    let pack = |bucket: &Vec<usize>| match bucket[..] {
-        [only] => tensors[only].clone(),
-        _ => Tensor::cat(bucket.iter().map(|&index| flat(&tensors[index])), leading),
-    };
+    let key = Fingerprint::of(&(&buckets, leading, Kind::key_of_types(tensors.iter().map(Tensor::kind))));
     // Packing all before exchanging any leaves no scraps of work between the collectives.
-    let buckets = buckets(tensors, names);
-    let packed: Vec<Tensor> = buckets.iter().map(pack).collect();
-    for (bucket, packed) in buckets.into_iter().zip(packed) {
-        let whole = packed.exchanged(exchange, request);
-        if let [only] = bucket[..] {
-            tensors[only] = whole;
-            continue;
+    let packed = Macro::map(("pack", key), &tensors, |tensors| {
+        let pack = |bucket: &Vec<usize>| match bucket[..] {
+            [only] => tensors[only].clone(),
+            _ => Tensor::cat(bucket.iter().map(|&index| flat(&tensors[index])), leading),
+        };
+        buckets.iter().map(pack).collect()
+    });
+    let wholes = Vec::from_iter(packed.iter().map(|packed| packed.exchanged(exchange, request)));
+    Macro::map(("unpack", key), &wholes, |wholes| {
+        let mut parts = Vec::new();
+        for (bucket, whole) in buckets.iter().zip(wholes) {
+            if let [only] = bucket[..] {
+                parts.push((only, whole.clone()));
+                continue;
+            }
+            let last = whole.rank() - 1;
+            let mut start = 0;
+            for &index in bucket {
+                let (shape, len) = (&tensors[index].ty().shape[leading..], len(&tensors[index]));
+                parts.push((index, whole.window(last, start, len).with_axes_resized(last..last + 1, shape)));
+                start += len;
+            }
         }
-        let (last, mut start) = (whole.rank() - 1, 0);
-        for index in bucket {
-            let (shape, len) = (&tensors[index].ty().shape[leading..], len(&tensors[index]));
-            tensors[index] = whole.window(last, start, len).with_axes_resized(last..last + 1, shape);
-            start += len;
-        }
-    }
+        parts.sort_by_key(|&(index, _)| index);
+        parts.into_iter().map(|(_, part)| part).collect()
+    })
 }
 
 /// Positions in `tensors`, in the order that the buckets fill.

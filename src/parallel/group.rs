@@ -9,8 +9,8 @@ use crate::autodiff::Gradients;
 use crate::distributed::Request;
 use crate::ir::{Exchange, Fingerprint, Reduction};
 use crate::module::{Module, replaced, tensors_of};
-use crate::tensor::{Tensor, lit};
-use crate::trace::{attribute_to_caller, context};
+use crate::tensor::{Macro, Tensor, lit};
+use crate::trace::{Kind, attribute_to_caller, context};
 use crate::types::{DType, Result};
 
 /// How an all-reduce combines the members' values.
@@ -108,7 +108,11 @@ impl Group {
         };
         let received = self.exchange(Exchange::AllReduce(kind), &name, &tensors, sent);
         let _site = attribute_to_caller();
-        replaced(tensors, received.into_iter().zip(&originals).map(finish))
+        let key = ("all_reduce", op, self.size(), Kind::key_of_types(originals.iter().map(Tensor::kind)));
+        let finish_all = |received: &[Tensor]| received.iter().cloned().zip(&originals).map(finish).collect();
+        let is_finished =
+            op != ReduceOp::Mean && received.iter().zip(&originals).all(|(a, b)| a.ty() == b.ty());
+        replaced(tensors, if is_finished { received } else { Macro::map(key, &received, finish_all) })
     }
 
     /// Replaces each tensor by that of the member with rank `root`, bit for bit.
@@ -260,7 +264,7 @@ impl Group {
         } else if self.size() == 1 {
             sent.iter_mut().for_each(|tensor| *tensor = tensor.exchanged(exchange, &request));
         } else {
-            bucket::exchange_all(&mut sent, &names, exchange, &request);
+            sent = bucket::exchange_all(sent, &names, exchange, &request);
         }
         sent
     }

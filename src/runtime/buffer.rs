@@ -10,9 +10,9 @@ use crate::backend::{Lender, Storage};
 use crate::passes::segment::{Slot, Use};
 use crate::types::{Literal, Sharding, Type};
 
+/// Each buffer holds a reference to it, which is how they are counted.
 #[derive(Default)]
 pub struct Gauge {
-    pub buffers: AtomicUsize,
     pub bytes: AtomicUsize,
     pub peak_bytes: AtomicUsize,
     pub is_dry_run: bool,
@@ -81,7 +81,6 @@ impl Buffer {
 
     #[inline]
     fn counted(array: Array, device: usize, bytes: usize, gauge: &Arc<Gauge>) -> Buffer {
-        gauge.buffers.fetch_add(1, Relaxed);
         gauge.bytes.fetch_add(bytes, Relaxed);
         Buffer(Arc::new(Counted { array, device, bytes, gauge: gauge.clone() }))
     }
@@ -139,7 +138,6 @@ impl AsRef<dyn Storage> for Counted {
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        self.gauge.buffers.fetch_sub(1, Relaxed);
         self.gauge.bytes.fetch_sub(self.bytes, Relaxed);
     }
 }

@@ -8,11 +8,12 @@ use super::buffer::{Sharded, Slots};
 use super::in_flight::Queued;
 use super::loops::Loop;
 use super::plan::{Compiled, Packs, Plan, Runnable};
+use super::rows::Source;
 use super::verdict::{Evidence, Verdict};
 use super::{Buffer, Inputs, Output, Place, Rows, Runtime};
 use crate::backend::{Argument, Launched};
 use crate::ir::{Collective, Id, Op};
-use crate::passes::segment::{Invocation, Slot};
+use crate::passes::segment::{Invocation, Slot, Use};
 use crate::types::{Literal, Result, Sharding, Type};
 
 /// One member's part in the collective that its execution has stopped at.
@@ -23,7 +24,7 @@ pub struct Contribution {
     pub result_type: Type,
 }
 
-/// What a run gave. Each output must be taken once.
+/// What a run gave. Each output must be taken once, in order.
 pub struct Outputs {
     pub rows: Rows,
     /// `None` if no output can depend on bad data.
@@ -36,9 +37,13 @@ pub struct Outputs {
 
 impl Outputs {
     #[inline]
-    pub fn take(&self, number: usize) -> Output {
-        let whole = || self.slots.get(self.plan.cut.outputs[number]).expect("the plan has ended").clone();
-        self.plan.output_rows.of_output[number].map_or_else(|| Output::Whole(whole()), Output::Row)
+    pub fn take(&mut self, number: usize) -> Output {
+        match self.plan.output_rows.of_output[number] {
+            Source::Row(row) => Output::Row(row),
+            Source::Slot { is_last_use } => Output::Whole(
+                self.slots.take(&Use { slot: self.plan.cut.outputs[number], last: is_last_use }),
+            ),
+        }
     }
 
     /// What the verdict calls the output.
@@ -134,12 +139,13 @@ impl Execution {
     /// The outputs of a plan with no collective, all queued by this thread.
     pub fn run_alone(mut self) -> Result<Vec<Buffer>> {
         assert!(self.run()?.is_none(), "a collective needs its other members");
-        let (outputs, _) = self.finish();
+        let count = self.plan.dependences.outputs.len();
+        let (mut outputs, _) = self.finish();
         let buffer = |number| match outputs.take(number) {
             Output::Whole(buffer) => buffer,
             Output::Row(row) => outputs.rows.take(row),
         };
-        Ok((0..outputs.plan.dependences.outputs.len()).map(buffer).collect())
+        Ok((0..count).map(buffer).collect())
     }
 
     /// Once all is queued: gives the step's outputs, and what has been launched.

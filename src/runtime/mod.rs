@@ -108,7 +108,7 @@ struct Shared {
     target: Target,
     caches: Caches,
     gauge: Arc<Gauge>,
-    stacks: Stacks,
+    stacks: Arc<Stacks>,
     metrics: Mutex<Metrics>,
     recompiles: Mutex<VecDeque<Recompile>>,
     step_counts: Mutex<VecDeque<StepCounts>>,
@@ -168,7 +168,7 @@ impl Runtime {
             target: if config.kernels { target } else { target.without_kernels() },
             backend,
             caches: Caches::new(&config),
-            stacks: Stacks::new(gauge.clone()),
+            stacks: Stacks::new(gauge.clone()).into(),
             gauge,
             metrics: Mutex::default(),
             recompiles: Mutex::default(),
@@ -199,8 +199,10 @@ impl Runtime {
 
     /// What this runtime has done so far.
     pub fn metrics(&self) -> Metrics {
-        let Gauge { buffers, bytes, peak_bytes, .. } = &*self.0.gauge;
-        let [live_buffers, live_bytes, peak_bytes] = [buffers, bytes, peak_bytes].map(|it| it.load(Relaxed));
+        let Gauge { bytes, peak_bytes, .. } = &*self.0.gauge;
+        let [live_bytes, peak_bytes] = [bytes, peak_bytes].map(|it| it.load(Relaxed));
+        // The runtime and its stacks hold the other two references.
+        let live_buffers = Arc::strong_count(&self.0.gauge) - 2;
         Metrics { live_buffers, live_bytes, peak_bytes, ..self.0.metrics.lock().clone() }
     }
 

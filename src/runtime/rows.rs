@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::buffer::Buffer;
 use super::stacks::Stack;
-use crate::passes::segment::Cut;
+use crate::passes::segment::{Cut, Slot};
 
 /// The stacks that one step gave.
 #[derive(Clone, Default)]
@@ -51,9 +51,15 @@ impl Rows {
 
 /// Which of a plan's outputs are rows.
 pub(super) struct OutputRows {
-    pub of_output: Vec<Option<RowOf>>,
+    pub of_output: Vec<Source>,
     /// For each row of each stack, how many outputs it is.
     pub holders: Vec<Vec<u32>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    Row(RowOf),
+    Slot { is_last_use: bool },
 }
 
 impl OutputRows {
@@ -66,11 +72,17 @@ impl OutputRows {
                 }
             }
         }
-        let of_output = Vec::from_iter(cut.outputs.iter().map(|&slot| of_slot[slot]));
         let mut holders = Vec::from_iter(cut.stacked_outputs.iter().map(|stack| vec![0; stack.rows.len()]));
-        for row in of_output.iter().flatten() {
-            holders[row.stack as usize][row.index as usize] += 1;
-        }
+        let mut is_used_later = vec![false; cut.slots];
+        let mut source = |&slot: &Slot| match of_slot[slot] {
+            Some(row) => {
+                holders[row.stack as usize][row.index as usize] += 1;
+                Source::Row(row)
+            }
+            None => Source::Slot { is_last_use: !std::mem::replace(&mut is_used_later[slot], true) },
+        };
+        let mut of_output = Vec::from_iter(cut.outputs.iter().rev().map(&mut source));
+        of_output.reverse();
         OutputRows { of_output, holders }
     }
 }

@@ -15,10 +15,9 @@ use crate::types::{Literal, Result, Type};
 const SPARSE: usize = 4;
 
 /// Those of one runtime.
-#[derive(Clone)]
 pub(super) struct Stacks {
     /// Most are on their way out, so nothing is copied until the next step starts.
-    sparse: Arc<Mutex<Vec<Weak<Stack>>>>,
+    sparse: Mutex<Vec<Weak<Stack>>>,
     gauge: Arc<Gauge>,
 }
 
@@ -26,7 +25,7 @@ pub(super) struct Stack {
     pub ty: Type,
     pub device: usize,
     pub state: Mutex<State>,
-    owner: Stacks,
+    owner: Arc<Stacks>,
 }
 
 pub(super) struct State {
@@ -121,11 +120,11 @@ impl Drop for Row {
 
 impl Stacks {
     pub fn new(gauge: Arc<Gauge>) -> Stacks {
-        Stacks { sparse: Arc::default(), gauge }
+        Stacks { sparse: Mutex::default(), gauge }
     }
 
     /// Each row starts with its number of `holders`. Most must have one.
-    pub fn stack(&self, whole: Buffer, ty: &Type, holders: Vec<u32>) -> Arc<Stack> {
+    pub fn stack(self: &Arc<Stacks>, whole: Buffer, ty: &Type, holders: Vec<u32>) -> Arc<Stack> {
         let device = whole.device();
         let used = holders.iter().filter(|&&count| count > 0).count();
         let state =
@@ -134,7 +133,7 @@ impl Stacks {
     }
 
     /// A buffer for each row.
-    pub fn rows_of(&self, whole: Buffer, ty: &Type) -> Vec<Buffer> {
+    pub fn rows_of(self: &Arc<Stacks>, whole: Buffer, ty: &Type) -> Vec<Buffer> {
         let stack = self.stack(whole, ty, vec![1; ty.shape[0]]);
         (0..ty.shape[0]).map(|index| stack.take_over(index)).collect()
     }
@@ -146,7 +145,7 @@ impl Stacks {
     }
 
     pub fn own(&self, stack: &Stack) -> bool {
-        Arc::ptr_eq(&stack.owner.sparse, &self.sparse)
+        std::ptr::eq(&*stack.owner, self)
     }
 }
 

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use super::handle::Backward;
 
 use super::record::taped;
+use super::tape;
 use super::taped::Rule;
 use super::{Tensor, Traced, is_autocasting, require, without_autocast};
 use crate::ir::{Attributes, Function, Graph, Op};

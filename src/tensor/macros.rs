@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::handle::{Argument, Mark, Marks};
 use super::lineage::Lineage;
-use super::tape::Watchers;
+use super::tape;
 use super::taped::Rule;
 use super::{Tensor, TensorList, Traced, without_autocast};
 use crate::ir::{Digest, EntityRef, Fingerprint, Function, Graph, Id, Op, PerNode};
@@ -119,7 +119,7 @@ impl Macro {
         let all = |arguments: &Arguments| {
             Vec::from_iter(tensors_of(arguments.iter()).into_iter().chain((0..optional_count).map(optional)))
         };
-        let Some(key) = key.filter(|_| !trace::is_tracing()) else {
+        let Some(key) = key.filter(|_| trace::makes_macros()) else {
             let _own_dtypes = without_autocast();
             let mut results = body(&all(&arguments));
             let listed = results.split_off(separate);
@@ -137,6 +137,19 @@ impl Macro {
         traced.apply(arguments.iter())
     }
 
+    /// [`call`](Macro::call) for tensors that are handed out one by one. Any of them may come from any parameter.
+    #[track_caller]
+    pub fn map(
+        key: impl Hash,
+        tensors: &[Tensor],
+        body: impl FnOnce(&[Tensor]) -> Vec<Tensor>,
+    ) -> Vec<Tensor> {
+        let mut arguments = Arguments::with_capacity(tensors.len());
+        tensors.iter().for_each(|tensor| arguments.push(tensor));
+        let (_, results) = Macro::call(Some(key), arguments, NO_OPTIONAL, 0, body);
+        results.into_vec().into_iter().map(|result| Tensor { lineage: Lineage::MIXED, ..result }).collect()
+    }
+
     /// The arguments end with the optional ones that it reads.
     #[track_caller]
     pub fn apply<'a>(&self, arguments: impl Iterator<Item = Argument<'a>> + Clone) -> Results {
@@ -145,17 +158,21 @@ impl Macro {
         let own = self.constants.iter().chain(&numbers).map(Tensor::as_argument);
         let operands = arguments.map(|it| -> Argument { it }).chain(own);
         let is_watched = operands.clone().any(|it| it.marks.iter().any(Mark::is_open));
-        let watched = is_watched.then(|| tensors_of(operands.clone()));
-        let (separate, list) = trace::record_results(kind, operands.map(|it| it.handle));
+        let (separate, list) = trace::record_results(kind, operands.clone().map(|it| it.handle));
         let separate_count = separate.len();
         let mut results = Vec::from_iter(separate.into_iter().map(Tensor::plain));
-        let Some(operands) = watched else { return (results, TensorList::of(list)) };
+        if !is_watched {
+            return (results, TensorList::of(list));
+        }
         // A mark is part of a tensor, so each needs its own.
         results.extend(TensorList::of(list).into_vec());
-        let operands = Vec::from_iter(&operands);
-        let mut watchers = Watchers::default();
-        watchers.add_those_of(&operands);
-        watchers.record_rule(&Rule::Of(kind.clone()), &operands, &mut results);
+        let rule = Rule::Of(kind.clone());
+        if operands.clone().any(|it| it.handle.is_list()) {
+            let operands = tensors_of(operands);
+            tape::record_rule(&rule, operands.iter().map(Tensor::as_argument), &mut results);
+        } else {
+            tape::record_rule(&rule, operands, &mut results);
+        }
         let listed = results.split_off(separate_count);
         (results, listed.into())
     }

@@ -55,7 +55,7 @@ pub fn signature<F: Any, const N: usize>(
     setting: impl Hash,
     operands: &[Option<&Tensor>; N],
 ) -> Option<Signature> {
-    let autocast = context::with(|context| context.recorder.frame.is_none().then_some(context.autocast))?;
+    let autocast = context::with(|context| context.recorder.makes_macros().then_some(context.autocast))?;
     let presence = operands.iter().fold(0, |bits, operand| 2 * bits + u32::from(operand.is_some()));
     let circumstances = presence << 8 | autocast.map_or(0, |dtype| 1 + dtype as u32);
     let (given, count) = given(operands);

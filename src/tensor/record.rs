@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Tensor;
 use super::handle::Marks;
 use super::lineage::Lineage;
-use super::tape::Watchers;
+use super::tape::{self, Watchers};
 use super::taped::Rule;
 use crate::distributed::Request;
 use crate::ir::{Exchange, Op};
@@ -18,11 +18,9 @@ macro_rules! taped {
         let imported = Tensor::imported_operands($operands);
         let borrowed = Vec::from_iter(imported.iter().flatten());
         let $operands: &[&Tensor] = if imported.is_some() { &borrowed } else { $operands };
-        let mut watchers = $crate::tensor::tape::Watchers::default();
-        watchers.add_those_of($operands);
         let mut results = $record;
-        if watchers.count() > 0 {
-            watchers.record_rule(&$rule, $operands, &mut results);
+        if $operands.iter().any(|operand| operand.is_watched()) {
+            tape::record_rule(&$rule, $operands.iter().map(|operand| operand.as_argument()), &mut results);
         }
         results
     }};
@@ -67,7 +65,7 @@ impl Tensor {
     #[inline(always)]
     fn record(call: Call, x: &[&Tensor]) -> Option<Tensor> {
         let mut watchers = Watchers::default();
-        watchers.add_those_of(x);
+        watchers.add_those_of(x.iter().map(|it| it.as_argument()));
         if watchers.count() > 0 && trace::is_tracing() {
             return Tensor::record_in_a_body(call, x);
         }
@@ -80,7 +78,7 @@ impl Tensor {
         let imported = Vec::from_iter(x.iter().map(|operand| operand.imported()));
         let x = Vec::from_iter(&imported);
         let mut watchers = Watchers::default();
-        watchers.add_those_of(&x);
+        watchers.add_those_of(x.iter().map(|it| it.as_argument()));
         Tensor::record_for(&watchers, call, &x)
     }
 
@@ -90,7 +88,7 @@ impl Tensor {
         let (handle, mut spares) =
             trace::record(call, x.iter().map(|it| &it.handle), watchers.count() as u32)?;
         let mut result = Tensor::from_handle(handle, x);
-        watchers.record_op(x, &mut result, &mut spares);
+        watchers.record_op(x.iter().map(|it| it.as_argument()), &mut result, &mut spares);
         Some(result)
     }
 

@@ -14,13 +14,16 @@ use indexmap::IndexMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::handle::{Contents, Mark, Marks, Reel, Rule, Tensor};
+use super::handle::{Argument, Contents, Mark, Marks, Reel, Rule, Tensor};
 use super::lineage::Lineage;
 use crate::trace::{self, QuickGuard, Spares, context};
 use crate::types::Type;
 
 /// Each tensor of an outer tape that a body has used, by one of its marks, and the placeholder that stands for it there.
 pub(super) type Imports = IndexMap<(*const Reel, u32, u32), [Tensor; 2]>;
+
+pub(super) trait Operands<'a>: Iterator<Item = Argument<'a>> + Clone {}
+impl<'a, I: Iterator<Item = Argument<'a>> + Clone> Operands<'a> for I {}
 
 static SPARE_REELS: Mutex<Vec<&Reel>> = Mutex::new(Vec::new());
 
@@ -54,8 +57,8 @@ impl TapeId {
     }
 
     #[inline(always)]
-    fn number_of(self, tensor: &Tensor) -> Option<u32> {
-        tensor.marks.0.iter().find(|mark| TapeId::of(mark).is(self)).map(|mark| mark.number)
+    fn number_of(self, marks: &[Mark]) -> Option<u32> {
+        marks.iter().find(|mark| TapeId::of(mark).is(self)).map(|mark| mark.number)
     }
 
     #[inline(always)]
@@ -65,10 +68,10 @@ impl TapeId {
 
     /// The contents, with the operands of the next entry added.
     #[inline(always)]
-    fn start_entry(self, operands: &[&Tensor]) -> Option<QuickGuard<Contents>> {
+    fn start_entry<'a>(self, operands: impl Operands<'a>) -> Option<QuickGuard<Contents>> {
         let mut contents = self.contents()?;
         for operand in operands {
-            let number = self.number_of(operand).unwrap_or_else(|| contents.push_input(operand, false));
+            let number = self.number_of(operand.marks).unwrap_or_else(|| contents.push_input(operand, false));
             contents.push_operand(number);
         }
         Some(contents)
@@ -104,7 +107,11 @@ impl Tape {
         } else {
             input.marks.0.clear();
         }
-        let number = self.0.contents().expect("a tape is open until it is closed").push_input(input, true);
+        let number = self
+            .0
+            .contents()
+            .expect("a tape is open until it is closed")
+            .push_input(input.as_argument(), true);
         input.marks.0.push(self.0.mark(number));
     }
 
@@ -115,7 +122,7 @@ impl Tape {
 
     #[inline]
     pub fn number_of(&self, tensor: &Tensor) -> Option<u32> {
-        self.0.number_of(tensor)
+        self.0.number_of(&tensor.marks.0)
     }
 
     /// Stops recording, and returns what was recorded.
@@ -148,9 +155,9 @@ pub(super) struct Watchers(SmallVec<[TapeId; 2]>);
 
 impl Watchers {
     #[inline(always)]
-    pub fn add_those_of(&mut self, operands: &[&Tensor]) {
+    pub fn add_those_of<'a>(&mut self, operands: impl Operands<'a>) {
         for operand in operands {
-            for tape in operand.marks.0.iter().map(TapeId::of) {
+            for tape in operand.marks.iter().map(TapeId::of) {
                 // A reel may have been closed and opened again since an earlier operand's mark was read.
                 if !self.0.iter().any(|known| std::ptr::eq(known.reel, tape.reel)) && tape.is_open() {
                     self.0.push(tape);
@@ -169,7 +176,7 @@ impl Watchers {
 
     /// Appends the op that made `result` to each, and marks that if it is a float. It has a spare handle for each.
     #[inline(always)]
-    pub fn record_op(&self, operands: &[&Tensor], result: &mut Tensor, spares: &mut Spares) {
+    pub fn record_op<'a>(&self, operands: impl Operands<'a>, result: &mut Tensor, spares: &mut Spares) {
         let mut push =
             |contents: &mut Contents, _: &[Tensor]| contents.push_op(spares.next().expect("each has one"));
         match self.0[..] {
@@ -184,27 +191,18 @@ impl Watchers {
         }
     }
 
-    /// As [`record_op`](Watchers::record_op), for any other entry.
-    pub fn record_rule(&self, rule: &Rule, operands: &[&Tensor], results: &mut [Tensor]) {
-        if results.iter().any(|result| result.dtype().is_float()) {
-            self.record_on_each(operands, results, |contents, results| {
-                contents.push_rule(rule.clone(), results)
-            });
-        }
-    }
-
     /// `push` ends an entry, and returns the number of its first result.
     #[inline]
-    fn record_on_each(
+    fn record_on_each<'a>(
         &self,
-        operands: &[&Tensor],
+        operands: impl Operands<'a>,
         results: &mut [Tensor],
         mut push: impl FnMut(&mut Contents, &[Tensor]) -> u32,
     ) {
         // All are locked at once, which is why they are in order.
         let mut entries = SmallVec::<[(TapeId, QuickGuard<Contents>, u32); 2]>::new();
         for &tape in &self.0 {
-            if let Some(mut contents) = tape.start_entry(operands) {
+            if let Some(mut contents) = tape.start_entry(operands.clone()) {
                 let first = push(&mut contents, results);
                 entries.push((tape, contents, first));
             }
@@ -219,6 +217,16 @@ impl Watchers {
                 others.for_each(|&mark| contents.add_mark(*first + offset, mark));
             }
         }
+    }
+}
+
+/// Appends an entry with a rule of its own to each tape that watches one of its operands, and marks the results that are floats.
+pub(super) fn record_rule<'a>(rule: &Rule, operands: impl Operands<'a>, results: &mut [Tensor]) {
+    if results.iter().any(|result| result.dtype().is_float()) {
+        let mut watchers = Watchers::default();
+        watchers.add_those_of(operands.clone());
+        watchers
+            .record_on_each(operands, results, |contents, results| contents.push_rule(rule.clone(), results));
     }
 }
 

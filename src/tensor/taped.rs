@@ -45,11 +45,11 @@ impl Contents {
 
     /// Adds an array that no entry gives, and returns its number.
     #[inline]
-    pub fn push_input(&mut self, tensor: &Tensor, is_watched: bool) -> u32 {
+    pub fn push_input(&mut self, Argument { handle, marks }: Argument, is_watched: bool) -> u32 {
         // Keys are random, so this tells them from each other and from any op's.
-        self.keys.push(tensor.kind().type_key.0 ^ (1 + u128::from(is_watched)));
-        let number = self.push_array(tensor.handle.clone(), is_watched);
-        tensor.open_marks().for_each(|&mark| self.add_mark(number, mark));
+        self.keys.push(handle.kind().type_key.0 ^ (1 + u128::from(is_watched)));
+        let number = self.push_array(handle.clone(), is_watched);
+        marks.iter().filter(|mark| mark.is_open()).for_each(|&mark| self.add_mark(number, mark));
         number
     }
 

@@ -51,6 +51,11 @@ pub fn is_tracing() -> bool {
     frame_id() != 0
 }
 
+#[inline]
+pub fn makes_macros() -> bool {
+    context::with(|context| context.recorder.makes_macros())
+}
+
 /// A node of a body is of use only to the thread that is recording that body. Another would not know to record what its
 /// gradient needs, or to draw other numbers for each row.
 #[track_caller]

@@ -137,6 +137,10 @@ impl Handle {
         (HandleId(self.at.whole()), self.at.result())
     }
 
+    pub fn is_list(&self) -> bool {
+        self.at.part == Reference::LIST
+    }
+
     /// A clone of this handle, or one for each array if it is a list's.
     pub fn arrays(&self) -> Vec<Handle> {
         self.with_node(|node| handles_to(self.at, node).collect())

@@ -32,7 +32,7 @@ mod to_step;
 pub use capture::{Captured, capture};
 pub use current::is_dry_run;
 pub use evaluate::{only as evaluate_only, read, wait};
-pub use frame::{Tracing, frame_id, is_tracing, refuse_in_a_body, refuse_outside_its_body};
+pub use frame::{Tracing, frame_id, is_tracing, makes_macros, refuse_in_a_body, refuse_outside_its_body};
 pub use generator::{Draws, Generator};
 pub use handle::{Handle, List, Spares};
 pub use kind::Kind;

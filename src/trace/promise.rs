@@ -56,8 +56,8 @@ impl Promise {
 
     /// Gives each output its value, and returns what the execution has left running.
     pub fn keep(&mut self, execution: Execution) -> Queued {
-        let (outputs, queued) = execution.finish();
-        self.settle(Ok(&outputs));
+        let (mut outputs, queued) = execution.finish();
+        self.settle(Ok(&mut outputs));
         queued
     }
 
@@ -65,11 +65,12 @@ impl Promise {
         self.settle(Err(&Arc::new(error.clone())));
     }
 
-    fn settle(&mut self, outcome: Result<&Outputs, &Arc<Error>>) {
+    fn settle(&mut self, mut outcome: Result<&mut Outputs, &Arc<Error>>) {
         let promised = std::mem::take(&mut self.outputs);
         let Some(mut logs) = promised.logs() else { return };
         for (handle, numbers) in &promised.nodes {
             let (node, garbage) = logs.node_and_garbage(handle.at);
+            let outcome = outcome.as_deref_mut().map_err(|error| *error);
             let results = node.results.as_mut().expect("it has been promised");
             results.settle(&self.progress, promised.pairs(numbers), outcome, garbage);
         }

@@ -34,6 +34,8 @@ pub struct Frame {
 pub struct Recorder {
     /// What is recorded is the body of a function. It will not be evaluated, so it is not listed.
     pub frame: Option<Frame>,
+    /// No macro is made, so that a test has something to compare them with.
+    pub is_op_by_op: bool,
     /// How many custom gradients are being traced, one inside another.
     pub rule_depth: usize,
     /// Which derivatives each loop and branch in the outermost body was found to have.
@@ -102,6 +104,12 @@ pub(super) struct Pushed {
 }
 
 impl Recorder {
+    /// A body is traced anew each time, so a macro would save nothing there.
+    #[inline]
+    pub fn makes_macros(&self) -> bool {
+        self.frame.is_none() && !self.is_op_by_op
+    }
+
     /// An op, or with `scalar` a run-time scalar. The handle is to the whole node.
     #[inline(always)]
     pub(super) fn push<'a>(

@@ -101,7 +101,7 @@ impl Results {
         &mut self,
         step: &Arc<Progress>,
         promised: impl Iterator<Item = (usize, usize)>,
-        outcome: Result<&Outputs, &Arc<Error>>,
+        outcome: Result<&mut Outputs, &Arc<Error>>,
         garbage: &mut Garbage,
     ) {
         let is_own = self.progress.take_if(|progress| Arc::ptr_eq(progress, step)).is_some();

@@ -95,8 +95,11 @@ impl Snapshot {
         let mut snapshot = Snapshot::default();
         let Some(first) = nodes.first() else { return snapshot };
         snapshot.stamp = STAMPS.fetch_add(1, Relaxed) | 1 << 31;
-        snapshot.entries.reserve(nodes.len() + nodes.len() / 4);
-        snapshot.code.reserve(8 * nodes.len());
+        // Room for a training step, which growing would copy several times. Pages that stay unused cost nothing.
+        snapshot.entries.reserve(2 * nodes.len());
+        snapshot.code.reserve(24 * nodes.len());
+        snapshot.outside.reserve(12 * nodes.len());
+        snapshot.inputs.reserve(4 * nodes.len());
         let mut logs = Logs::starting_at(first.at.log);
         let mut scratch = Scratch::default();
         for listed in nodes {

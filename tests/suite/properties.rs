@@ -8,7 +8,9 @@ use proptest::prelude::any;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::support::generate::{Values, program};
-use crate::support::packs::{lazy_equals_the_interpreter, xla_equals_the_interpreter};
+use crate::support::packs::{
+    lazy_equals_the_interpreter, training_equals_op_by_op, xla_equals_the_interpreter,
+};
 use crate::support::properties::*;
 use crate::support::transforms::{
     batched_equals_looped, control_flow_survives_the_pipeline, scanned_equals_looped,
@@ -51,6 +53,11 @@ fn xla_computes_what_the_interpreter_does() {
 #[test]
 fn lazy_tensor_code_computes_what_the_interpreter_does() {
     for_any_bytes(5, 256, lazy_equals_the_interpreter);
+}
+
+#[test]
+fn a_training_step_that_parts_from_the_last_is_noticed() {
+    for_any_bytes(3, 256, training_equals_op_by_op);
 }
 
 #[test]

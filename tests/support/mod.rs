@@ -15,4 +15,5 @@ pub mod python_files;
 mod scripts;
 pub mod sharding;
 pub mod tiling;
+mod training;
 pub mod transforms;

@@ -11,9 +11,13 @@ use super::generate_steps::{repeated, step};
 use super::oracle::{expose_inexact_ops, judge};
 use super::properties::{Match, runtime};
 use super::scripts::{self, Observation};
+use super::training::training_equals_its_reference;
 
 /// The programs in a pack.
 pub const PACK: usize = 64;
+
+/// The training loops for each input.
+const LOOPS: usize = 16;
 
 static XLA: LazyLock<Runtime> = LazyLock::new(|| xla(RewriteLevel::Default));
 /// The default rewrites may reorder a sum across other ops, which with extreme values can give any result.
@@ -108,5 +112,20 @@ pub fn lazy_equals_the_interpreter(bytes: &[u8]) {
             let alone = if first_error(&sources[index..=index], round).is_some() { "also" } else { "not" };
             panic!("in round {round}, and {alone} when run alone, {error}");
         }
+    }
+}
+
+/// Random training loops give what they give op by op. The first runs on XLA, and a few more on the interpreter, which compiles nothing.
+pub fn training_equals_op_by_op(bytes: &[u8]) {
+    let on_two_devices = |backend, rewrite| {
+        runtime(backend, |config| {
+            config.cpu_devices = 2;
+            config.rewrite = rewrite;
+        })
+    };
+    let reference = on_two_devices(BackendKind::Interpreter, RewriteLevel::Off);
+    for (number, source) in unpack(bytes).iter().take(LOOPS).enumerate() {
+        let backend = if number == 0 { BackendKind::Pjrt } else { BackendKind::Interpreter };
+        training_equals_its_reference(&on_two_devices(backend, RewriteLevel::Default), &reference, source);
     }
 }
