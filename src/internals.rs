@@ -49,6 +49,11 @@ pub fn pending_step() -> Step {
     step
 }
 
+/// How many nodes this thread has recorded since its last step.
+pub fn recorded_nodes() -> usize {
+    crate::trace::context::with(|context| context.recorder.pending_count())
+}
+
 /// Runs `body` with this thread recording every layer, backward pass and update op by op.
 pub fn without_macros<R>(body: impl FnOnce() -> R) -> R {
     let _op_by_op = crate::trace::context::scoped(|context| &mut context.recorder.is_op_by_op, true);

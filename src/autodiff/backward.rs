@@ -8,29 +8,46 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::dependence::{differentiable_results, is_differentiable};
-use super::opened::Opened;
+use super::macro_tape::MacroTape;
 use super::{control_flow, rules};
 use crate::ir::{Function, Graph, Op};
 use crate::tensor::tape::Tape;
-use crate::tensor::taped::{Contents, Derivative, TapedOp};
+use crate::tensor::tape_contents::{Contents, Derivative, TapedOp};
 use crate::tensor::{Tensor, Traced, without_autocast};
 use crate::trace::{self, Kind, Tracing};
 
 /// The parts of each array's gradient so far, by its number. In half precision a total would stall after a few hundred parts, so
 /// from the second on it is `f32`.
-pub type Sums = FxHashMap<u32, Tensor>;
+pub type Cotangents = FxHashMap<u32, Tensor>;
+
+type Seeds = SmallVec<[(u32, Tensor); 1]>;
+
+/// The gradients of those `outputs` that are on the tape.
+pub fn numbered<'a>(tape: &Tape, outputs: impl IntoIterator<Item = (&'a Tensor, Tensor)>) -> Seeds {
+    outputs.into_iter().filter_map(|(output, gradient)| Some((tape.number_of(output)?, gradient))).collect()
+}
 
 pub struct Walk<'a> {
     contents: &'a Contents,
     /// What stands for each of the tape's arrays.
     tensor: &'a dyn Fn(u32) -> Tensor,
-    pub sums: Sums,
+    pub sums: Cotangents,
     varies: OnceCell<Vec<bool>>,
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(contents: &'a Contents, tensor: &'a dyn Fn(u32) -> Tensor, sums: Sums) -> Walk<'a> {
+    pub fn new(contents: &'a Contents, tensor: &'a dyn Fn(u32) -> Tensor, sums: Cotangents) -> Walk<'a> {
         Walk { contents, tensor, sums, varies: OnceCell::new() }
+    }
+
+    /// `seeds` are gradients of some arrays, by their numbers.
+    #[track_caller]
+    pub fn from_seeds(contents: &'a Contents, tensor: &'a dyn Fn(u32) -> Tensor, seeds: Seeds) -> Walk<'a> {
+        let mut walk = Walk::new(contents, tensor, Cotangents::default());
+        for (number, gradient) in seeds {
+            walk.add(number, gradient);
+        }
+        walk
     }
 
     /// From the last of these entries to the first.
@@ -63,7 +80,7 @@ impl<'a> Walk<'a> {
     }
 
     #[track_caller]
-    pub fn add(&mut self, number: u32, part: Tensor) {
+    fn add(&mut self, number: u32, part: Tensor) {
         let array = self.contents.array(number).kind();
         let (expected, given) = (&array.ty, part.ty());
         assert!(
@@ -118,7 +135,7 @@ impl<'a> Walk<'a> {
             is_watched = operands.iter().map(|&number| varies[number as usize]).collect();
         }
         if let Some(function) = op.as_macro() {
-            return self.through_macro(&Opened::of(function, &x, &is_watched), operands, results.clone());
+            return self.through_macro(&MacroTape::of(function, &x, &is_watched), operands, results.clone());
         }
         let y = self.tensors(results.clone());
         let given = Vec::from_iter(results.clone().map(|number| self.take(number)));
@@ -127,17 +144,17 @@ impl<'a> Walk<'a> {
 
     /// Walks a macro's ops as if they were on this tape.
     #[track_caller]
-    fn through_macro(&mut self, opened: &Opened, operands: &[u32], results: Range<u32>) {
-        let tensor = |number| opened.contents.tensor(number);
-        let mut inner = Walk::new(&opened.contents, &tensor, Sums::default());
+    fn through_macro(&mut self, inner_tape: &MacroTape, operands: &[u32], results: Range<u32>) {
+        let tensor = |number| inner_tape.contents.tensor(number);
+        let mut inner = Walk::new(&inner_tape.contents, &tensor, Cotangents::default());
         let outer_and_inner =
-            operands.iter().copied().zip(0..).chain(results.zip(opened.results.iter().copied()));
+            operands.iter().copied().zip(0..).chain(results.zip(inner_tape.results.iter().copied()));
         for (outer, number) in outer_and_inner {
-            if let Some(sum) = self.sums.remove(&outer).filter(|_| opened.contents.is_watched(number)) {
+            if let Some(sum) = self.sums.remove(&outer).filter(|_| inner_tape.contents.is_watched(number)) {
                 inner.add_sum(number, sum);
             }
         }
-        inner.through(0..opened.contents.len());
+        inner.through(0..inner_tape.contents.len());
         for (&outer, number) in operands.iter().zip(0..) {
             if let Some(sum) = inner.sums.remove(&number) {
                 self.add_sum(outer, sum);
@@ -233,12 +250,7 @@ pub(super) fn pull_each<'a>(
     let _own_dtypes = without_autocast();
     let contents = tape.close().expect("a tape is closed once");
     let tensor = |number| contents.tensor(number);
-    let mut walk = Walk::new(&contents, &tensor, Sums::default());
-    for (output, gradient) in outputs {
-        if let Some(number) = tape.number_of(output) {
-            walk.add(number, gradient);
-        }
-    }
+    let mut walk = Walk::from_seeds(&contents, &tensor, numbered(&tape, outputs));
     walk.through(0..contents.len());
     (0..count as u32).map(|number| walk.take(number)).collect()
 }

@@ -1,16 +1,16 @@
 //! The forward walk over a closed tape, and the tangent of each primitive.
 
 use super::backward::{custom_gradient, pull_each, watch};
+use super::closed_tape::ClosedTape;
 use super::dependence::varying_outputs;
-use super::opened::Opened;
-use super::recording::Recording;
+use super::macro_tape::MacroTape;
 use super::{collective, control_flow, rules};
 use crate::ir::{Binary, Graph, Op, Reduction, Unary};
-use crate::tensor::taped::{Contents, Derivative, TapedOp};
+use crate::tensor::tape_contents::{Contents, Derivative, TapedOp};
 use crate::tensor::{Tensor, Traced, lit, without_autocast};
 use crate::trace;
 
-impl Recording {
+impl ClosedTape {
     /// The tangents of `outputs`, given those of the first tensors that the tape watched.
     #[track_caller]
     pub fn push(&self, tangents: Vec<Option<Tensor>>, outputs: &[Tensor]) -> Vec<Option<Tensor>> {
@@ -47,9 +47,9 @@ fn walk(contents: &Contents, mut tangents: Vec<Option<Tensor>>) -> Vec<Option<Te
 #[track_caller]
 fn of_op(op: &Op, x: &[Tensor], y: &Tensor, t: Vec<Option<Tensor>>) -> Vec<Option<Tensor>> {
     if let Some(function) = op.as_macro() {
-        let opened = Opened::of(function, x, &Vec::from_iter(t.iter().map(Option::is_some)));
-        let tangents = walk(&opened.contents, t);
-        return opened.results.iter().map(|&number| tangents[number as usize].clone()).collect();
+        let inner_tape = MacroTape::of(function, x, &Vec::from_iter(t.iter().map(Option::is_some)));
+        let tangents = walk(&inner_tape.contents, t);
+        return inner_tape.results.iter().map(|&number| tangents[number as usize].clone()).collect();
     }
     match op {
         _ if op.is_tuple() => control_flow::tangents(op, x, &t, push_through),
@@ -72,7 +72,7 @@ fn push_through(
     let (tape, arguments) = watch(arguments, &Vec::from_iter(tangents.iter().map(Option::is_some)));
     let results = Tensor::replay(body, &Vec::from_iter(&arguments));
     let tangents =
-        Recording::new(tape).push(tangents.iter().filter(|it| it.is_some()).cloned().collect(), &results);
+        ClosedTape::new(tape).push(tangents.iter().filter(|it| it.is_some()).cloned().collect(), &results);
     (results, tangents)
 }
 

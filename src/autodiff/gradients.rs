@@ -7,11 +7,11 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::closed_tape::Numbers;
 use super::parameters::{Owner, Owners, Parameters};
-use super::recording::Numbers;
 use crate::module::{Module, Path, Structure};
 use crate::tensor::lineage::Identity;
-use crate::tensor::{Arguments, Macro, NO_OPTIONAL, Tensor, TensorList, lit};
+use crate::tensor::{Arguments, LazyArguments, Macro, Tensor, TensorList, lit};
 use crate::types::DType;
 
 /// What [`value_and_grad`](crate::value_and_grad) returns and an optimizer consumes. A parameter that the loss
@@ -128,7 +128,7 @@ impl Gradients {
         let mut arguments = Arguments::default();
         arguments.extend(&self.tensors);
         let number = |index: usize| Tensor::run_time_scalar(number, [DType::F32, DType::F64][index]);
-        Macro::call(Some(name), arguments, (2, &number), separate, |x| {
+        Macro::call(Some(name), arguments, LazyArguments { count: 2, make: &number }, separate, |x| {
             let (gradients, numbers) = x.split_at(x.len() - 2);
             body(gradients, numbers)
         })
@@ -262,7 +262,7 @@ impl AddAssign for Gradients {
             let mut arguments = Arguments::default();
             arguments.extend(&self.tensors);
             arguments.extend(&other.tensors);
-            (_, self.tensors) = Macro::call(Some("accumulate"), arguments, NO_OPTIONAL, 0, |x| {
+            (_, self.tensors) = Macro::call(Some("accumulate"), arguments, LazyArguments::NONE, 0, |x| {
                 let (sums, terms) = x.split_at(x.len() / 2);
                 sums.iter().zip(terms).map(|(sum, term)| sum.widened() + term.widened()).collect()
             });

@@ -2,22 +2,22 @@
 //! differentiated again.
 
 mod backward;
+mod closed_tape;
 mod collective;
 mod control_flow;
 mod conv;
 mod dependence;
 mod forward;
 mod gradients;
-mod opened;
+mod macro_tape;
 mod parameters;
-mod recording;
 mod rules;
 
+pub use closed_tape::ClosedTape;
+use closed_tape::Pulled;
 pub use gradients::Gradients;
 pub use parameters::Owners;
 use parameters::Parameters;
-use recording::Pulled;
-pub use recording::Recording;
 
 use crate::ir::Digest;
 use crate::module::{Module, Path};
@@ -45,7 +45,7 @@ pub fn value_and_grad<M: Module + ?Sized>(
         if path.trains(tensor) {
             shardings.extend(tensor.sharding().map(|sharding| (count, sharding)));
             tensor.lineage.identify();
-            digest.add((path.name(), tensor.lineage.identity()));
+            digest.add((path.name_hash(), tensor.lineage.address()));
             tape.watch_in_place(tensor);
             count += 1;
         } else if !tensor.is_watched() && tensor.is_pending() {
@@ -65,7 +65,7 @@ pub fn value_and_grad<M: Module + ?Sized>(
         "value_and_grad: the loss depends on no parameter; run the forward pass inside the closure"
     );
     let Pulled { reached, mut gradients } =
-        Recording::new(tape).pull_as_list([(&loss, unit)], count as usize);
+        ClosedTape::new(tape).pull_as_list([(&loss, unit)], count as usize);
     for (number, sharding) in shardings {
         if let Ok(position) = reached.numbers.binary_search(&number) {
             let gradient = &mut gradients.to_mut()[position];
@@ -108,7 +108,7 @@ pub fn grad(x: &Tensor, f: impl FnOnce(&Tensor) -> Tensor) -> Tensor {
     x.require_float("grad");
     let tape = Tape::default();
     let y = f(&tape.watch(x));
-    let gradient = Recording::new(tape).pull([(&y, unit_gradient("grad", &y))], 1).remove(0);
+    let gradient = ClosedTape::new(tape).pull([(&y, unit_gradient("grad", &y))], 1).remove(0);
     gradient.unwrap_or_else(|| x.filled(0.0)).without_lineage()
 }
 
@@ -129,7 +129,7 @@ pub fn vjp<F: FnOnce(&[Tensor]) -> Tensor>(
     let inputs: Vec<Tensor> = inputs.iter().map(|input| tape.watch(input)).collect();
     let output = f(&inputs);
     output.require_float("vjp");
-    let (recording, result, site) = (Recording::new(tape), output.clone(), std::panic::Location::caller());
+    let (recording, result, site) = (ClosedTape::new(tape), output.clone(), std::panic::Location::caller());
     let pullback = move |gradient: &Tensor| {
         let (expected, given) = (output.ty(), gradient.ty());
         assert!(

@@ -6,7 +6,7 @@ use compact_str::CompactString;
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
-use super::recording::Numbers;
+use super::closed_tape::Numbers;
 use crate::ir::Fingerprint;
 use crate::module::{Module, Path};
 use crate::tensor::lineage::Identity;

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::stack::mention;
 use super::vmap;
-use crate::autodiff::{Recording, unit_gradient};
+use crate::autodiff::{ClosedTape, unit_gradient};
 use crate::module::{Module, replaced, tensors_of};
 use crate::tensor::Tensor;
 use crate::tensor::tape::Tape;
@@ -13,7 +13,7 @@ use crate::trace;
 /// A function that has run with the float tensors of its argument watched.
 struct Linearized<R> {
     inputs: Vec<Tensor>,
-    recording: Recording,
+    recording: ClosedTape,
     result: R,
 }
 
@@ -24,7 +24,7 @@ impl<R> Linearized<R> {
             |tensor: &Tensor| if tensor.dtype().is_float() { tape.watch(tensor) } else { tensor.clone() };
         let inputs: Vec<Tensor> = tensors_of(primals).iter().map(watch).collect();
         let result = f(&replaced(primals.clone(), inputs.clone()));
-        Linearized { inputs, recording: Recording::new(tape), result }
+        Linearized { inputs, recording: ClosedTape::new(tape), result }
     }
 
     /// `tangent` is asked for that of each float input, by its position among all of them.

@@ -121,7 +121,7 @@ impl Function {
     /// The name of a function whose custom gradient could not be traced. Differentiating it is an error.
     pub const UNKNOWN_GRADIENT: &str = "unknown_gradient";
 
-    /// The name of a function that stands for a whole backward pass or update. After its results it gives every value that it
+    /// The name of a function that stands for a layer's `forward`, a backward pass or an update. After its results it gives every value that it
     /// computes, so that its own gradient can read them.
     pub const MACRO: &str = "macro";
 

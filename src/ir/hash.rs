@@ -24,7 +24,7 @@ impl Default for Digest {
 impl Digest {
     const BLOCK: usize = 512;
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, value: impl Hash) {
         value.hash(self);
     }
@@ -43,7 +43,7 @@ impl Digest {
 }
 
 impl Hasher for Digest {
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, bytes: &[u8]) {
         match self.block.get_mut(self.len..self.len + bytes.len()) {
             Some(free) => {

@@ -4,8 +4,10 @@ mod containers;
 mod structure;
 
 use std::fmt::{Display, Write};
+use std::hash::BuildHasher;
 
 pub use containers::{Frozen, Setting, Skipped, Trainable};
+use rustc_hash::FxBuildHasher;
 pub use structure::Structure;
 
 use crate::tensor::Tensor;
@@ -91,7 +93,7 @@ impl Path {
 
     /// As [`enter`](Path::enter), without the prefix of a raw identifier.
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub fn enter_field(&mut self, field: &str, visit: impl FnOnce(&mut Path)) {
         self.enter_with(|name| name.push_str(field.strip_prefix("r#").unwrap_or(field)), visit);
     }
@@ -99,10 +101,14 @@ impl Path {
     /// As [`enter`](Path::enter), without the cost of a formatter.
     #[inline]
     fn enter_position(&mut self, position: usize, visit: impl FnOnce(&mut Path)) {
-        self.enter_with(|name| name.push_str(itoa::Buffer::new().format(position)), visit);
+        let append = |name: &mut String| match char::from_digit(position.min(10) as u32, 10) {
+            Some(digit) => name.push(digit),
+            None => name.push_str(itoa::Buffer::new().format(position)),
+        };
+        self.enter_with(append, visit);
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter_with(&mut self, append: impl FnOnce(&mut String), visit: impl FnOnce(&mut Path)) {
         let len = self.name.len();
         if len > 0 {
@@ -113,7 +119,14 @@ impl Path {
         self.name.truncate(len);
     }
 
+    /// Stands for the name, in a key that has the tensor's identity too.
+    #[inline]
+    pub(crate) fn name_hash(&self) -> u64 {
+        FxBuildHasher.hash_one(&self.name)
+    }
+
     /// Whether the tensor here gets a gradient.
+    #[inline]
     pub(crate) fn trains(&self, tensor: &Tensor) -> bool {
         !self.is_frozen && tensor.dtype().is_float()
     }

@@ -4,7 +4,7 @@ use super::ledger::{Ledger, Relation};
 use crate::module;
 use crate::module::{Frozen, Module, Path, tensors_of};
 use crate::tensor::lineage::Lineage;
-use crate::tensor::{Arguments, Macro, Tensor, lit};
+use crate::tensor::{Arguments, LazyArguments, Macro, Tensor, lit};
 use crate::types::DType;
 
 module! {
@@ -83,25 +83,28 @@ impl<M: Module + Clone> Average<M> {
         let share = |index: usize| {
             Tensor::run_time_scalar(1.0 - self.decay.unwrap_or(0.0), [DType::F32, DType::F64][index])
         };
-        let (count, averages) = Macro::call(key, arguments, (2, &share), 1, |x| {
-            let [earlier, pairs @ .., narrow_share, wide_share] = x else { unreachable!("they were pushed") };
-            let is_first = earlier.eq(lit(0));
-            let count = earlier + lit(1);
-            let blend = |([average, latest], own_count): (&[Tensor; 2], &Option<u64>)| {
-                let latest = latest.widened().cast(average.dtype());
-                let difference = &latest - average;
-                let change = match (self.decay, own_count) {
-                    (Some(_), _) if average.dtype() == DType::F64 => difference * wide_share,
-                    (Some(_), _) => difference * narrow_share,
-                    (None, Some(own_count)) => difference / *own_count as f64,
-                    (None, None) => difference / &count,
+        let (count, averages) =
+            Macro::call(key, arguments, LazyArguments { count: 2, make: &share }, 1, |x| {
+                let [earlier, pairs @ .., narrow_share, wide_share] = x else {
+                    unreachable!("they were pushed")
                 };
-                is_first.if_else(latest, average + change)
-            };
-            std::iter::once(count.clone())
-                .chain(pairs.as_chunks().0.iter().zip(&own_counts).map(blend))
-                .collect()
-        });
+                let is_first = earlier.eq(lit(0));
+                let count = earlier + lit(1);
+                let blend = |([average, latest], own_count): (&[Tensor; 2], &Option<u64>)| {
+                    let latest = latest.widened().cast(average.dtype());
+                    let difference = &latest - average;
+                    let change = match (self.decay, own_count) {
+                        (Some(_), _) if average.dtype() == DType::F64 => difference * wide_share,
+                        (Some(_), _) => difference * narrow_share,
+                        (None, Some(own_count)) => difference / *own_count as f64,
+                        (None, None) => difference / &count,
+                    };
+                    is_first.if_else(latest, average + change)
+                };
+                std::iter::once(count.clone())
+                    .chain(pairs.as_chunks().0.iter().zip(&own_counts).map(blend))
+                    .collect()
+            });
         *self.n_averaged = count[0].clone();
         let mut averages = averages.into_vec().into_iter();
         self.module.0.visit_mut(&mut Path::default(), &mut |path, average| {

@@ -119,7 +119,7 @@ impl<R: Rule> Optimizer<R> {
     /// Updates each parameter of `model` that has a gradient.
     ///
     /// A parameter's state follows it wherever it moves, and is dropped after it. A tensor that is computed from the parameter,
-    /// as by `clamp`, or that is [assigned](Tensor::assign) to it, is still that parameter. Any other starts afresh.
+    /// as by `clamp`, or that is [assigned](crate::Tensor::assign) to it, is still that parameter. Any other starts afresh.
     ///
     /// # Panics
     /// If a gradient names no tensor of this model or has another shape, or if a new group gets no parameter. Nothing has
@@ -143,7 +143,13 @@ impl<R: Rule> Optimizer<R> {
                 step,
             }
         };
-        self.streak.as_mut().expect("it has started").step(model, parameters, gradients, settings);
+        self.streak.as_mut().expect("it has started").step(
+            &self.policy.rule,
+            model,
+            parameters,
+            gradients,
+            settings,
+        );
         self.steps += 1;
     }
 

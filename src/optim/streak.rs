@@ -12,11 +12,11 @@ use super::group::Group;
 use super::ledger::Ledger;
 use super::rule::{Rule, Settings};
 use super::state::ParameterState;
-use super::update::{self, Class, NUMBERS_PER_CLASS, Task, update_all};
+use super::update::{self, Class, HYPERPARAMETERS, Task, update_all};
 use crate::autodiff::{Gradients, Owners};
 use crate::ir::{Digest, Fingerprint};
 use crate::module::{Module, Path};
-use crate::tensor::{Arguments, Macro, Tensor, TensorList};
+use crate::tensor::{Arguments, LazyArguments, Macro, Tensor, TensorList};
 use crate::trace::Handle;
 
 /// An optimizer's settings, as far as they decide what is done to each parameter.
@@ -113,7 +113,7 @@ impl<R: Rule> Streak<R> {
         let assignment = Assignment {
             policy: policy.clone(),
             tasks_key: Fingerprint::of(&(TypeId::of::<R>(), &tasks)),
-            can_repeat: tasks.iter().all(|task| task.has_remainder[0] == task.has_remainder[1]),
+            can_repeat: tasks.iter().all(|task| task.reads_remainder == task.writes_remainder),
             tasks,
             classes: classes.into_iter().collect(),
             is_updated,
@@ -150,28 +150,29 @@ impl<R: Rule> Streak<R> {
     #[track_caller]
     pub fn step(
         &mut self,
+        rule: &R,
         model: &mut (impl Module + ?Sized),
         mut arguments: Arguments,
         gradients: Gradients,
         settings: impl Fn(usize, u64) -> Settings,
     ) {
-        let Assignment { policy: Policy { rule, .. }, tasks, tasks_key, classes, is_updated, .. } =
-            &*self.assignment;
+        let Assignment { tasks, tasks_key, classes, is_updated, .. } = &*self.assignment;
         let steps = u64::from(self.length) + 1;
         let settings = Vec::from_iter(classes.iter().map(|class| settings(class.group, class.steps + steps)));
-        let number = |index: usize| {
-            let class = index / NUMBERS_PER_CLASS;
-            update::number(rule, settings[class], classes[class].dtype, index % NUMBERS_PER_CLASS)
+        let hyperparameter = |index: usize| {
+            let class = index / HYPERPARAMETERS;
+            update::hyperparameter(rule, settings[class], classes[class].dtype, index % HYPERPARAMETERS)
         };
         let decays = Vec::from_iter(settings.iter().map(|settings| settings.weight_decay != 0.0));
         let key = rule.__form().map(|form| (tasks_key, form, decays));
         arguments.extend(gradients.tensors());
         arguments.extend(&self.state);
         drop(gradients);
-        let numbers = (NUMBERS_PER_CLASS * classes.len(), &number as _);
+        let hyperparameters = LazyArguments { count: HYPERPARAMETERS * classes.len(), make: &hyperparameter };
         let updated;
-        (updated, self.state) =
-            Macro::call(key, arguments, numbers, tasks.len(), |x| update_all(rule, tasks, &settings, x));
+        (updated, self.state) = Macro::call(key, arguments, hyperparameters, tasks.len(), |x| {
+            update_all(rule, tasks, &settings, x)
+        });
         self.length += 1;
 
         let mut old = Vec::with_capacity(updated.len());
@@ -191,7 +192,7 @@ impl<R: Rule> Streak<R> {
         for (task, &entry) in self.assignment.tasks.iter().zip(&self.assignment.entries) {
             let entry = &mut ledger.entries_mut()[entry];
             let steps = entry.value.steps + u64::from(self.length);
-            let has_remainder = task.has_remainder[usize::from(self.length > 0)];
+            let has_remainder = if self.length > 0 { task.writes_remainder } else { task.reads_remainder };
             entry.value = ParameterState {
                 steps,
                 ..ParameterState::take_from(&mut tensors, task.parts, has_remainder)
@@ -217,7 +218,8 @@ fn prepare<R: Rule>(
         gradient,
         class: 0,
         parts: policy.rule.__state_names().len(),
-        has_remainder: [has_master || state.remainder.is_some(), has_master],
+        reads_remainder: has_master || state.remainder.is_some(),
+        writes_remainder: has_master,
         stacked_axes: parameter.lineage.stacked_axes.into(),
         is_kernel: path.is_kernel,
         is_selected: policy.selects(path.name()),
@@ -247,14 +249,20 @@ fn survey<R: Rule>(
     model.visit(&mut Path::default(), &mut |path, tensor| {
         let Tensor { lineage, .. } = tensor;
         let name = path.name();
-        digest.add(name);
         if is_updated.next() == Some(&true) {
             parameters.push(tensor);
-            digest.add((lineage.identity(), lineage.updates.wrapping_sub(updates), lineage.stacked_axes));
-            digest.add((policy.group_of(name) as u32, policy.selects(name), path.is_kernel));
-            digest.add(tensor.sharding());
+            digest.add((path.name_hash(), lineage.address(), lineage.updates.wrapping_sub(updates)));
+            digest.add((
+                policy.group_of(name) as u32,
+                lineage.stacked_axes,
+                policy.selects(name),
+                path.is_kernel,
+            ));
+            if let Some(sharding) = tensor.sharding() {
+                digest.add(sharding);
+            }
         } else {
-            digest.add(path.trains(tensor).then(|| (lineage.identity(), lineage.updates)));
+            digest.add((path.name_hash(), path.trains(tensor).then(|| (lineage.address(), lineage.updates))));
         }
     });
     digest.add(parameters.types_key());

@@ -15,12 +15,13 @@ pub struct Task {
     pub name: CompactString,
     /// Among the gradients.
     pub gradient: usize,
-    /// Which numbers it shares with others.
+    /// Whose hyperparameters it shares.
     pub class: usize,
     /// How many tensors of state the rule keeps for it.
     pub parts: usize,
     /// Whether a remainder follows those before the update, and after it.
-    pub has_remainder: [bool; 2],
+    pub reads_remainder: bool,
+    pub writes_remainder: bool,
     pub stacked_axes: usize,
     pub is_kernel: bool,
     pub is_selected: bool,
@@ -36,10 +37,10 @@ pub struct Class {
 }
 
 /// Each class has a learning rate, a weight decay, a count and the rule's coefficients.
-pub const NUMBERS_PER_CLASS: usize = 4;
+pub const HYPERPARAMETERS: usize = 4;
 
-/// The one of a class's numbers with this index.
-pub fn number(rule: &impl Rule, settings: Settings, dtype: DType, index: usize) -> Tensor {
+/// The one with this index.
+pub fn hyperparameter(rule: &impl Rule, settings: Settings, dtype: DType, index: usize) -> Tensor {
     let scalars = [settings.learning_rate, settings.weight_decay, settings.step as f64];
     if let Some(&scalar) = scalars.get(index) {
         return Tensor::run_time_scalar(scalar, dtype);
@@ -51,7 +52,7 @@ pub fn number(rule: &impl Rule, settings: Settings, dtype: DType, index: usize) 
     }
 }
 
-/// The new parameters, and then the new state. `tensors` are the parameters, the gradients, the state and the numbers.
+/// The new parameters, and then the new state. `tensors` are the parameters, the gradients, the state and the hyperparameters.
 pub fn update_all(
     rule: &impl Rule,
     tasks: &[Task],
@@ -60,20 +61,20 @@ pub fn update_all(
 ) -> Vec<Tensor> {
     let (parameters, rest) = tensors.split_at(tasks.len());
     let (gradients, rest) = rest.split_at(tasks.len());
-    let (state, numbers) = rest.split_at(rest.len() - NUMBERS_PER_CLASS * settings.len());
+    let (state, hyperparameters) = rest.split_at(rest.len() - HYPERPARAMETERS * settings.len());
     let mut state = state.iter().cloned();
     let mut new_parameters = Vec::with_capacity(tensors.len());
     let mut new_state = Vec::new();
     for (task, parameter) in tasks.iter().zip(parameters) {
-        let mut own = ParameterState::take_from(&mut state, task.parts, task.has_remainder[0]);
-        let numbers = &numbers[NUMBERS_PER_CLASS * task.class..];
+        let mut own = ParameterState::take_from(&mut state, task.parts, task.reads_remainder);
+        let hyperparameters = &hyperparameters.as_chunks().0[task.class];
         let decays = settings[task.class].weight_decay != 0.0;
         new_parameters.push(task.update(
             rule,
             parameter,
             &gradients[task.gradient],
             &mut own,
-            numbers,
+            hyperparameters,
             decays,
         ));
         new_state.extend(own.into_tensors());
@@ -89,7 +90,7 @@ impl Task {
         parameter: &Tensor,
         gradient: &Tensor,
         state: &mut ParameterState,
-        numbers: &[Tensor],
+        [learning_rate, weight_decay, count, coefficients]: &[Tensor; HYPERPARAMETERS],
         decays: bool,
     ) -> Tensor {
         let wide = match state.remainder.take() {
@@ -100,16 +101,16 @@ impl Task {
             name: &self.name,
             parameter: &wide,
             gradient: &gradient.widened(),
-            learning_rate: &numbers[0],
-            weight_decay: &numbers[1],
-            count: &numbers[2],
+            learning_rate,
+            weight_decay,
+            count,
             layout: self.layout(parameter),
-            coefficients: &numbers[3],
+            coefficients,
             decays,
         };
         let master = state.apply(rule, &step);
         let updated = master.cast(parameter.dtype());
-        state.remainder = self.has_remainder[1].then(|| remainder(&master, &updated));
+        state.remainder = self.writes_remainder.then(|| remainder(&master, &updated));
         state.shard_like(self.sharding.as_ref(), parameter.shape());
         self.sharding.as_ref().map_or(updated.clone(), |sharding| updated.sharded(sharding))
     }

@@ -36,7 +36,7 @@ impl Runtime {
         let mut paddings = cut.padded_inputs.iter().peekable();
         for (number, slot) in slots[..count + cut.stacked_inputs.len()].iter_mut().enumerate() {
             let padding = paddings.next_if(|it| it.slot == number);
-            let Some(input) = slot.take() else { continue };
+            let Some(input) = slot.take_if(|input| padding.is_some() || !input.is_output()) else { continue };
             *slot = Some(match (padding, Cropped::of(&input)) {
                 (Some(padding), Some(cropped)) if cropped.padded == padding.padded => cropped.whole.clone(),
                 (Some(Padding { exact, padded, .. }), _) => {

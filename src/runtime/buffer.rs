@@ -2,8 +2,8 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicUsize, fence};
 
 use crate::backend::dry_run::memory::is_uploaded;
 use crate::backend::{Lender, Storage};
@@ -39,6 +39,8 @@ struct Counted {
     array: Array,
     device: usize,
     bytes: usize,
+    /// Whether a program gave it, so that it is known to be no row and to have no padding.
+    is_output: bool,
     gauge: Arc<Gauge>,
 }
 
@@ -74,6 +76,24 @@ impl Buffer {
         Buffer::counted(Array::Backend(storage), device, bytes, gauge)
     }
 
+    /// What a launch gave, each with its size.
+    pub(super) fn outputs(
+        storages: Vec<Box<dyn Storage>>,
+        sizes: impl Iterator<Item = usize> + Clone,
+        device: usize,
+        gauge: &Arc<Gauge>,
+    ) -> impl Iterator<Item = Buffer> {
+        gauge.bytes.fetch_add(sizes.clone().sum(), Relaxed);
+        storages.into_iter().zip(sizes).map(move |(storage, bytes)| {
+            let array = Array::Backend(storage);
+            Buffer(Arc::new(Counted { array, device, bytes, is_output: true, gauge: gauge.clone() }))
+        })
+    }
+
+    pub(super) fn is_output(&self) -> bool {
+        self.0.is_output
+    }
+
     pub(super) fn on_host(literal: Literal, device: usize, gauge: &Arc<Gauge>) -> Buffer {
         let bytes = literal.bytes().len();
         Buffer::counted(Array::Host(literal), device, bytes, gauge)
@@ -82,7 +102,7 @@ impl Buffer {
     #[inline]
     fn counted(array: Array, device: usize, bytes: usize, gauge: &Arc<Gauge>) -> Buffer {
         gauge.bytes.fetch_add(bytes, Relaxed);
-        Buffer(Arc::new(Counted { array, device, bytes, gauge: gauge.clone() }))
+        Buffer(Arc::new(Counted { array, device, bytes, is_output: false, gauge: gauge.clone() }))
     }
 
     pub fn sharding(&self) -> Option<&Arc<Sharding>> {
@@ -122,8 +142,11 @@ impl Buffer {
         Arc::strong_count(&self.0) == 1
     }
 
-    pub(super) fn is_expendable(&mut self) -> bool {
-        Arc::get_mut(&mut self.0).is_some() && self.storage().can_be_donated()
+    pub(super) fn is_expendable(&self) -> bool {
+        let is_sole_handle = self.is_sole_handle();
+        // Whatever another thread did with its handle comes before the overwriting.
+        fence(Acquire);
+        is_sole_handle && self.storage().can_be_donated()
     }
 }
 

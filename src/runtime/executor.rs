@@ -229,7 +229,7 @@ impl Execution {
     fn launch(&mut self, program: &Compiled, invocation: &Invocation) -> Result<usize> {
         let pack = self.pack(program, invocation)?;
         let (shared, device, slots) = (&*self.runtime.0, self.device, &mut self.slots);
-        let mut buffers: SmallVec<[Buffer; 32]> =
+        let buffers: SmallVec<[Buffer; 32]> =
             invocation.inputs.iter().map(|input| slots.take(input)).chain(pack).collect();
         let mesh = self.plan.mesh.as_deref();
         let mut is_expendable: SmallVec<[bool; 32]> = smallvec![false; buffers.len()];
@@ -251,10 +251,8 @@ impl Execution {
         if mesh.is_some() {
             slots.fill(&invocation.outputs, self.runtime.sharded_outputs(outputs, &program.outputs));
         } else {
-            let buffer = |(storage, output): (_, &super::plan::Output)| {
-                Buffer::new(storage, device, output.ty.bytes(), &shared.gauge)
-            };
-            slots.fill(&invocation.outputs, outputs.into_iter().zip(&program.outputs).map(buffer));
+            let sizes = program.outputs.iter().map(|output| output.bytes);
+            slots.fill(&invocation.outputs, Buffer::outputs(outputs, sizes, device, &shared.gauge));
         }
         shared.gauge.touch(devices.len() * program.executable.scratch_bytes());
         Ok(is_expendable.iter().filter(|&&it| it).count())

@@ -33,6 +33,7 @@ pub struct Source {
 
 pub struct Output {
     pub ty: Type,
+    pub bytes: usize,
     /// The input whose memory it may take over.
     pub overwrites: Option<usize>,
     /// In a partitioned program.
@@ -41,7 +42,7 @@ pub struct Output {
 
 impl Compiled {
     pub fn new(executable: Box<dyn Executable>, graph: &Graph, donations: &[(usize, usize)]) -> Compiled {
-        let output = |ty| Output { ty, overwrites: None, sharding: None };
+        let output = |ty: Type| Output { bytes: ty.bytes(), ty, overwrites: None, sharding: None };
         let mut outputs = Vec::from_iter(graph.output_types().into_iter().map(output));
         donations.iter().for_each(|&(input, output)| outputs[output].overwrites = Some(input));
         let inputs = graph.inputs().iter().map(|&id| graph[id].ty.clone()).collect();
@@ -73,10 +74,15 @@ pub struct Packs {
 
 impl Packs {
     pub fn get(&mut self, pack: &[u64], upload: impl FnOnce() -> Result<Buffer>) -> Result<Buffer> {
-        if !self.present.contains_key(pack) {
-            self.present.insert(pack.to_vec(), self.previous.remove(pack).map_or_else(upload, Ok)?);
+        if let Some(buffer) = self.present.get(pack) {
+            return Ok(buffer.clone());
         }
-        Ok(self.present[pack].clone())
+        let (pack, buffer) = match self.previous.remove_entry(pack) {
+            Some(known) => known,
+            None => (pack.to_vec(), upload()?),
+        };
+        self.present.insert(pack, buffer.clone());
+        Ok(buffer)
     }
 
     /// Those that this step has used, for the next.

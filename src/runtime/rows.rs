@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::buffer::Buffer;
 use super::stacks::Stack;
-use crate::passes::segment::{Cut, Slot};
+use crate::passes::segment::Cut;
 
 /// The stacks that one step gave.
 #[derive(Clone, Default)]
@@ -74,14 +74,15 @@ impl OutputRows {
         }
         let mut holders = Vec::from_iter(cut.stacked_outputs.iter().map(|stack| vec![0; stack.rows.len()]));
         let mut is_used_later = vec![false; cut.slots];
-        let mut source = |&slot: &Slot| match of_slot[slot] {
-            Some(row) => {
+        let mut of_output = Vec::with_capacity(cut.outputs.len());
+        for &slot in cut.outputs.iter().rev() {
+            if let Some(row) = of_slot[slot] {
                 holders[row.stack as usize][row.index as usize] += 1;
-                Source::Row(row)
             }
-            None => Source::Slot { is_last_use: !std::mem::replace(&mut is_used_later[slot], true) },
-        };
-        let mut of_output = Vec::from_iter(cut.outputs.iter().rev().map(&mut source));
+            of_output
+                .push(of_slot[slot].map_or(Source::Slot { is_last_use: !is_used_later[slot] }, Source::Row));
+            is_used_later[slot] = true;
+        }
         of_output.reverse();
         OutputRows { of_output, holders }
     }

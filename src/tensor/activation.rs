@@ -11,7 +11,7 @@ impl Tensor {
     /// `max(x, 0)`. The gradient at 0 is 0.
     #[track_caller]
     pub fn relu(&self) -> Tensor {
-        // Reading the mask off the result spares the backward pass a second stored tensor.
+        // Reading the mask off the result extras the backward pass a second stored tensor.
         composite!("relu", (), [x = self], {
             x.maximum(lit(0)).with_rule(&[x], |grad, y| vec![Some(y.le(lit(0)).if_else(lit(0), grad))])
         })

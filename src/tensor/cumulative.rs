@@ -5,7 +5,7 @@ use crate::ir::Op;
 use crate::trace;
 use crate::types::{Axes, DType, Type};
 
-/// Running results along one axis. Sums and products accumulate as [`sum`](Tensor::sum) does.
+/// Running results along one axis. Cotangents and products accumulate as [`sum`](Tensor::sum) does.
 impl Tensor {
     /// The running sum.
     #[track_caller]

@@ -12,7 +12,7 @@ use crate::types::{Axes, MAX_RANK};
 const ELLIPSIS_END: usize = MAX_RANK;
 
 impl Tensor {
-    /// Sums products over labelled axes, as PyTorch's `einsum`: `Tensor::einsum("bij,bjk->bik", [&a, &b])`.
+    /// Cotangents products over labelled axes, as PyTorch's `einsum`: `Tensor::einsum("bij,bjk->bik", [&a, &b])`.
     ///
     /// It supports `...`, repeated labels, axes of size 1 that broadcast, and leaving out `->`. Operands are
     /// multiplied from left to right, and the rewrite stage may then choose a cheaper order.

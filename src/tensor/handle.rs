@@ -39,9 +39,9 @@ impl Clone for Marks {
 
 #[derive(Clone, Copy)]
 pub struct Mark {
-    pub reel: &'static Reel,
-    /// Which use of that reel the tape is.
-    pub turn: u32,
+    pub slot: &'static TapeSlot,
+    /// Which use of that slot the tape is.
+    pub generation: u32,
     /// The tensor's number on the tape.
     pub number: u32,
 }
@@ -53,10 +53,10 @@ pub struct Argument<'a> {
     pub(super) marks: &'a [Mark],
 }
 
-/// Where a tape keeps its entries. Reels are reused and never freed, so a mark needs no reference count.
+/// Where a tape keeps its entries. Slots are reused and never freed, so a mark needs no reference count.
 #[derive(Default)]
-pub struct Reel {
-    /// Counts the tapes that have been closed on this reel.
+pub struct TapeSlot {
+    /// Counts the tapes that have been closed on this slot.
     pub closed: AtomicU32,
     /// The id of the body that was being recorded when its tape opened.
     pub frame: AtomicU64,
@@ -64,7 +64,7 @@ pub struct Reel {
 }
 
 /// No user's code runs while it is locked.
-impl RefUnwindSafe for Reel {}
+impl RefUnwindSafe for TapeSlot {}
 
 /// The ops on a tape, and the arrays that they read and give. Those are known by their numbers.
 #[derive(Default)]
@@ -80,8 +80,10 @@ pub struct Contents {
     pub(super) operands: Vec<u32>,
     /// For each entry, and each array that none gives. With the operands, they decide what a walk over the tape records.
     pub(super) keys: Vec<u128>,
+    /// A hash of the entries' lines.
+    pub(super) sites: usize,
     /// By position. Any other entry has that of the op which made its one result.
-    pub(super) rules: FxHashMap<usize, Rule>,
+    pub(super) rules: FxHashMap<usize, GradientRule>,
     /// The entries that only real tensors can be given to: a user's rules, and collectives.
     pub(super) effects: Vec<usize>,
 }
@@ -92,7 +94,7 @@ pub(super) struct Entry {
 }
 
 #[derive(Clone)]
-pub enum Rule {
+pub enum GradientRule {
     /// That of this op, which gives the same results.
     Of(Arc<Kind>),
     /// The user's.
@@ -104,6 +106,7 @@ pub type Backward = dyn Fn(&Tensor, &Tensor) -> Vec<Option<Tensor>> + Send + Syn
 
 impl Tensor {
     /// The size of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.ty().shape
     }
@@ -126,6 +129,7 @@ impl Tensor {
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.ty().dtype
     }

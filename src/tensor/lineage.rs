@@ -123,6 +123,7 @@ impl Lineage {
         Lineage { identity, stacked_axes: members[0].stacked_axes + 1, ..Lineage::default() }
     }
 
+    #[inline]
     fn own(&self) -> Option<&Arc<Identity>> {
         self.identity.as_ref().filter(|_| self.descent == Descent::Same)
     }
@@ -131,8 +132,15 @@ impl Lineage {
         self.own().map(|identity| &identity.0)
     }
 
+    #[inline]
     pub fn identity(&self) -> Option<*const Identity> {
         self.own().map(Arc::as_ptr)
+    }
+
+    /// The identity as a number for a key, or 0.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.identity().map_or(0, |identity| identity.addr())
     }
 
     /// The identity, without keeping it alive.

@@ -1,22 +1,20 @@
-//! A whole backward pass or update, recorded as one op.
+//! A whole backward pass or update, recorded as one op. A [layer](super::one_op) is a macro too, but is found in another way.
 //!
-//! Such code is the library's own, and does the same whenever it meets the same types. So it is traced once, and its ops
-//! reappear only when a new step is compiled. A composite does that for a few ops; a macro may stand for a million, and it can take and
-//! give its arrays as [lists](TensorList).
+//! Such code is the library's own, and does the same whenever it meets the same types. So it is traced once and kept in the memo, and its
+//! ops reappear only when a new step is compiled. It may stand for a million, and can take and give its arrays as [lists](TensorList).
 
 use std::hash::Hash;
 use std::sync::Arc;
 
+use super::draft::{Convention, Draft, Finished};
 use super::handle::{Argument, Mark, Marks};
 use super::lineage::Lineage;
-use super::tape;
-use super::taped::Rule;
-use super::{Tensor, TensorList, Traced, without_autocast};
-use crate::ir::{Digest, EntityRef, Fingerprint, Function, Graph, Id, Op, PerNode};
-use crate::trace::context::Scope;
+use super::tape_contents::GradientRule;
+use super::{Tensor, TensorList, tape, without_autocast};
+use crate::ir::{Digest, Fingerprint};
 use crate::trace::memo::{Remembered, remembered};
-use crate::trace::{self, Handle, Kind, Tracing};
-use crate::types::{Axes, DType, Site, Type};
+use crate::trace::{self, Handle, Kind};
+use crate::types::Type;
 
 /// The operands of a macro.
 #[derive(Default)]
@@ -86,12 +84,17 @@ fn tensors_of<'a>(arguments: impl Iterator<Item = Argument<'a>>) -> Vec<Tensor> 
 }
 
 /// What a macro gives: some tensors one by one, and the rest as a list.
-pub type Results = (Vec<Tensor>, TensorList);
+pub type MacroOutputs = (Vec<Tensor>, TensorList);
 
-/// How many arguments are made only if the body reads them, and what makes each.
-pub type Optional<'a> = (usize, &'a dyn Fn(usize) -> Tensor);
+/// The last arguments of a macro, each of which is made only if the body reads it.
+pub struct LazyArguments<'a> {
+    pub count: usize,
+    pub make: &'a dyn Fn(usize) -> Tensor,
+}
 
-pub const NO_OPTIONAL: Optional = (0, &|_| unreachable!("there are none"));
+impl LazyArguments<'_> {
+    pub const NONE: Self = LazyArguments { count: 0, make: &|_| unreachable!("there are none") };
+}
 
 pub struct Macro {
     /// `None` if it gives nothing.
@@ -101,23 +104,23 @@ pub struct Macro {
     /// The data that its code made.
     constants: Vec<Tensor>,
     /// Its code's run-time scalars.
-    numbers: Vec<(u64, Type)>,
+    scalars: Vec<(u64, Type)>,
 }
 
 impl Macro {
-    /// Records `body(arguments ++ optional)` as one op, whose first `separate` results come one by one. The key and the arguments'
+    /// Records `body(arguments ++ lazy)` as one op, whose first `separate` results come one by one. The key and the arguments'
     /// types must decide all that the body does; without a key, or inside a traced function, the body just runs.
     #[track_caller]
     pub fn call(
         key: Option<impl Hash>,
         mut arguments: Arguments,
-        (optional_count, optional): Optional,
+        lazy: LazyArguments,
         separate: usize,
         body: impl FnOnce(&[Tensor]) -> Vec<Tensor>,
-    ) -> Results {
+    ) -> MacroOutputs {
         let _site = trace::attribute_to_caller();
         let all = |arguments: &Arguments| {
-            Vec::from_iter(tensors_of(arguments.iter()).into_iter().chain((0..optional_count).map(optional)))
+            Vec::from_iter(tensors_of(arguments.iter()).into_iter().chain((0..lazy.count).map(lazy.make)))
         };
         let Some(key) = key.filter(|_| trace::makes_macros()) else {
             let _own_dtypes = without_autocast();
@@ -127,17 +130,19 @@ impl Macro {
         };
         let traced = remembered(Fingerprint::of(&(key, arguments.types_key())), || {
             let tensors = all(&arguments);
+            let _own_dtypes = without_autocast();
             let draft = Draft::new(tensors.iter().map(Tensor::ty));
             let results = body(&draft.parameters);
-            draft.finish(&results, tensors.len() - optional_count, separate, false)
+            let optional = tensors.len() - lazy.count..tensors.len();
+            Macro::from(draft.finish(&results, Convention { optional, separate, ..Convention::default() }))
         });
         for &number in &traced.reads {
-            arguments.push_of_known_type(&optional(number as usize));
+            arguments.push_of_known_type(&(lazy.make)(number as usize));
         }
         traced.apply(arguments.iter())
     }
 
-    /// [`call`](Macro::call) for tensors that are handed out one by one. Any of them may come from any parameter.
+    /// [`call`](Macro::call) for tensors that are handed out one by one. Nothing says which operand a result comes from.
     #[track_caller]
     pub fn map(
         key: impl Hash,
@@ -146,16 +151,19 @@ impl Macro {
     ) -> Vec<Tensor> {
         let mut arguments = Arguments::with_capacity(tensors.len());
         tensors.iter().for_each(|tensor| arguments.push(tensor));
-        let (_, results) = Macro::call(Some(key), arguments, NO_OPTIONAL, 0, body);
-        results.into_vec().into_iter().map(|result| Tensor { lineage: Lineage::MIXED, ..result }).collect()
+        let (_, results) = Macro::call(Some(key), arguments, LazyArguments::NONE, 0, body);
+        let is_of_parameters =
+            tensors.iter().any(|it| it.lineage.is_mixed() || it.lineage.identity().is_some());
+        let lineage = if is_of_parameters { Lineage::MIXED } else { Lineage::default() };
+        results.into_vec().into_iter().map(|result| Tensor { lineage: lineage.clone(), ..result }).collect()
     }
 
     /// The arguments end with the optional ones that it reads.
     #[track_caller]
-    pub fn apply<'a>(&self, arguments: impl Iterator<Item = Argument<'a>> + Clone) -> Results {
-        let Some(kind) = &self.kind else { return Results::default() };
-        let numbers = Vec::from_iter(self.numbers.iter().map(|(bits, ty)| Tensor::splat(*bits, ty)));
-        let own = self.constants.iter().chain(&numbers).map(Tensor::as_argument);
+    pub fn apply<'a>(&self, arguments: impl Iterator<Item = Argument<'a>> + Clone) -> MacroOutputs {
+        let Some(kind) = &self.kind else { return MacroOutputs::default() };
+        let scalars = Vec::from_iter(self.scalars.iter().map(|(bits, ty)| Tensor::splat(*bits, ty)));
+        let own = self.constants.iter().chain(&scalars).map(Tensor::as_argument);
         let operands = arguments.map(|it| -> Argument { it }).chain(own);
         let is_watched = operands.clone().any(|it| it.marks.iter().any(Mark::is_open));
         let (separate, list) = trace::record_results(kind, operands.clone().map(|it| it.handle));
@@ -166,7 +174,7 @@ impl Macro {
         }
         // A mark is part of a tensor, so each needs its own.
         results.extend(TensorList::of(list).into_vec());
-        let rule = Rule::Of(kind.clone());
+        let rule = GradientRule::Of(kind.clone());
         if operands.clone().any(|it| it.handle.is_list()) {
             let operands = tensors_of(operands);
             tape::record_rule(&rule, operands.iter().map(Tensor::as_argument), &mut results);
@@ -178,47 +186,9 @@ impl Macro {
     }
 }
 
-/// While it lives, this thread records the body of a macro.
-pub struct Draft {
-    tracing: Tracing,
-    pub parameters: Vec<Tensor>,
-    _own_dtypes: Scope<Option<DType>>,
-}
-
-impl Draft {
-    #[cold]
-    pub fn new<'a>(types: impl Iterator<Item = &'a Type>) -> Draft {
-        let tracing = Tracing::start("");
-        let parameters = types.map(|ty| Tensor::placeholder(ty, "an operand of a macro")).collect();
-        Draft { tracing, parameters, _own_dtypes: without_autocast() }
-    }
-
-    /// The parameters from `first_optional` on are left out unless the body reads them.
-    #[cold]
-    #[track_caller]
-    pub fn finish(
-        self,
-        results: &[Tensor],
-        first_optional: usize,
-        separate: usize,
-        keeps_sites: bool,
-    ) -> Macro {
-        let optional = first_optional..self.parameters.len();
-        let traced = Traced::finish(self.tracing, &self.parameters, results, &[]);
-        let is_needed = traced.graph.needed();
-        let inputs = (0..).zip(&traced.graph.inputs()[optional.clone()]);
-        let reads = inputs.filter(|&(_, &input)| is_needed[input]).map(|(number, _)| number).collect();
-        let (body, numbers, sites) =
-            as_function_body(&traced, |number, id| !optional.contains(&number) || is_needed[id]);
-        let kind = (!results.is_empty()).then(|| {
-            let function = trace::checked(Function::new(Function::MACRO, body, None));
-            let mut kind = Kind::of_macro(function, separate, results.len() - separate);
-            if keeps_sites {
-                kind.sites = sites;
-            }
-            Arc::new(kind)
-        });
-        Macro { kind, reads, constants: traced.captured, numbers }
+impl From<Finished> for Macro {
+    fn from(Finished { kind, reads, constants, scalars }: Finished) -> Macro {
+        Macro { kind: kind.map(Arc::new), reads, constants, scalars }
     }
 }
 
@@ -226,43 +196,4 @@ impl Remembered for Macro {
     fn size(&self) -> usize {
         self.kind.as_ref().map_or(0, |kind| kind.op.functions()[0].body.len())
     }
-}
-
-/// The traced graph as [`Function::MACRO`] wants it. Its parameters are the inputs that `is_kept` chooses, and then the run-time
-/// scalars, which it also gives. So it does the line of each node.
-pub(super) fn as_function_body(
-    Traced { graph, scalars, sites, .. }: &Traced,
-    is_kept: impl Fn(usize, Id) -> bool,
-) -> (Graph, Vec<(u64, Type)>, PerNode<Site>) {
-    let mut body = Graph::default();
-    let mut renamed = graph.per_node(Id::new(0));
-    let mut new_sites = Vec::new();
-    let mut numbers = Vec::new();
-    for (_, &input) in graph.inputs().iter().enumerate().filter(|&(number, &id)| is_kept(number, id)) {
-        renamed[input] = body.push_input(graph[input].ty.clone());
-        new_sites.push(sites[input]);
-    }
-    let mut results = Vec::new();
-    for (id, node) in graph.iter() {
-        renamed[id] = match &node.op {
-            Op::Input(..) => continue,
-            Op::Scalar(number, ty) => {
-                numbers.push((scalars[*number], Type::scalar(ty.dtype)));
-                let parameter = body.push_input(Type::scalar(ty.dtype));
-                body.push(Op::Broadcast { axes: Axes::default(), shape: ty.shape.clone() }, &[parameter])
-            }
-            // The gradient of a loop needs all that the loop has stacked.
-            op if op.is_control_flow() => {
-                let tuple = body.push_renamed(node, &renamed);
-                results = op.results().map(|result| body.push(result, &[tuple])).collect();
-                tuple
-            }
-            Op::Result(number, _) if graph[node.operands[0]].op.is_control_flow() => results[*number],
-            _ => body.push_renamed(node, &renamed),
-        };
-        new_sites.resize(body.len(), sites[id]);
-    }
-    let values = body.iter().filter(|(_, node)| !node.op.is_tuple()).map(|(id, _)| id);
-    body.outputs = graph.outputs.iter().map(|&output| renamed[output]).chain(values).collect();
-    (body, numbers, new_sites.into())
 }

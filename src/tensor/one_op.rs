@@ -6,10 +6,10 @@
 use std::any::{Any, TypeId};
 use std::hash::Hash;
 
-use super::macros::as_function_body;
-use super::{Tensor, Traced};
-use crate::ir::{Function, Graph, Op};
-use crate::trace::{self, Kind, Signature, Tracing, context};
+use super::Tensor;
+use super::draft::{Convention, Draft, Finished};
+use crate::ir::{Graph, Op};
+use crate::trace::{self, Kind, Signature, context};
 
 /// `one_op!((settings), [operands], [optional operands], body)` gives what `body` gives: a tensor, or an array of them. An operand
 /// is a variable, or `variable = value`.
@@ -51,7 +51,7 @@ fn given<'a, const N: usize>(operands: &[Option<&'a Tensor>; N]) -> ([&'a Tensor
 /// `None` inside a traced function.
 #[inline(always)]
 pub fn signature<F: Any, const N: usize>(
-    _place: F,
+    _call_site: F,
     setting: impl Hash,
     operands: &[Option<&Tensor>; N],
 ) -> Option<Signature> {
@@ -68,7 +68,7 @@ pub fn signature<F: Any, const N: usize>(
 
 #[track_caller]
 #[inline(always)]
-pub fn apply_known<R: Results, const N: usize>(
+pub fn apply_known<R: BodyOutput, const N: usize>(
     signature: &Option<Signature>,
     operands: &[Option<&Tensor>; N],
 ) -> Option<R> {
@@ -76,24 +76,13 @@ pub fn apply_known<R: Results, const N: usize>(
     R::apply_known(signature.as_ref()?, &given[..count])
 }
 
-/// One run of a body.
-pub struct Run {
-    traced: Option<(Signature, Tracing)>,
-    parameters: Vec<Tensor>,
-}
+/// One run of a body. It is traced if it has a signature, and otherwise recorded op by op.
+pub struct Run(Option<(Signature, Draft)>);
 
 impl Run {
     #[cold]
     pub fn start(signature: Option<Signature>, operands: &Operands) -> Run {
-        let traced = signature.map(|signature| (signature, Tracing::start("")));
-        if traced.is_some() {
-            context::with(|context| {
-                context.recorder.frame.iter_mut().for_each(|frame| frame.is_shared = true)
-            });
-        }
-        let placeholder = |operand: &&Tensor| Tensor::placeholder(operand.ty(), "an operand of a layer");
-        let parameters = operands.iter().flatten().filter(|_| traced.is_some()).map(placeholder).collect();
-        Run { traced, parameters }
+        Run(signature.map(|signature| (signature, Draft::new(operands.iter().flatten().map(|it| it.ty())))))
     }
 
     /// What the body is to use in their place.
@@ -101,40 +90,37 @@ impl Run {
         &'a self,
         operands: &[Option<&'a Tensor>; N],
     ) -> [Option<&'a Tensor>; N] {
-        let mut parameters = self.parameters.iter();
-        operands.map(|operand| operand.map(|own| parameters.next().unwrap_or(own)))
+        let Run(Some((_, draft))) = self else { return *operands };
+        let mut parameters = draft.parameters.iter();
+        operands.map(|operand| operand.and_then(|_| parameters.next()))
     }
 
     #[cold]
     #[track_caller]
-    pub fn finish<R: Results>(self, results: R, operands: &Operands) -> R {
-        let Some((signature, tracing)) = self.traced else { return results };
-        let mut traced = Traced::finish(tracing, &self.parameters, results.as_slice(), &[]);
-        assert!(traced.captured.is_empty(), "a layer's op uses only its operands");
-        traced.graph = traced.graph.with_scalars(&traced.scalars);
+    pub fn finish<R: BodyOutput>(self, results: R, operands: &Operands) -> R {
+        let Run(Some((signature, draft))) = self else { return results };
+        let separate = results.as_slice().len();
+        let convention = Convention { separate, fixes_scalars: true, ..Convention::default() };
+        let Finished { kind, constants, .. } = draft.finish(results.as_slice(), convention);
+        assert!(constants.is_empty(), "a layer's op uses only its operands");
+        let mut kind = kind.expect("a body gives a tensor");
         let operands = Vec::from_iter(operands.iter().flatten().copied());
-        let kind = match only_op(&traced.graph) {
-            Some(op) => trace::checked(Kind::new(op.clone(), operands.iter().map(|it| it.kind()))),
-            None => {
-                let (body, ..) = as_function_body(&traced, |_, _| true);
-                let function = trace::checked(Function::new(Function::MACRO, body, None));
-                Kind::of_macro(function, results.as_slice().len(), 0)
-            }
-        };
-        let _kept = context::with(|context| context.kinds.add_composite(signature, kind));
+        if let Some(op) = only_op(&kind.op.functions()[0].body).filter(|_| separate == 1) {
+            kind = trace::checked(Kind::new(op.clone(), operands.iter().map(|it| it.kind())));
+        }
+        context::with(|context| context.kinds.add_traced(signature, kind));
         R::apply_known(&signature, &operands).expect("it was just added")
     }
 }
 
-/// The op, if the graph is no more than that on all of its inputs.
-fn only_op(graph: &Graph) -> Option<&Op> {
-    let &[output] = &graph.outputs[..] else { return None };
-    let is_alone = graph.len() == graph.inputs().len() + 1 && graph[output].operands[..] == *graph.inputs();
-    is_alone.then_some(&graph[output].op)
+/// The op that gives a body's first result, if the body is no more than that on all of its inputs.
+fn only_op(body: &Graph) -> Option<&Op> {
+    let result = &body[body.outputs[0]];
+    (body.len() == body.inputs().len() + 1 && result.operands[..] == *body.inputs()).then_some(&result.op)
 }
 
 /// What a body can give.
-pub trait Results: Sized {
+pub trait BodyOutput: Sized {
     fn as_slice(&self) -> &[Tensor];
 
     /// `None` if this thread has not traced the body.
@@ -142,7 +128,7 @@ pub trait Results: Sized {
     fn apply_known(signature: &Signature, operands: &[&Tensor]) -> Option<Self>;
 }
 
-impl Results for Tensor {
+impl BodyOutput for Tensor {
     fn as_slice(&self) -> &[Tensor] {
         std::slice::from_ref(self)
     }
@@ -153,13 +139,13 @@ impl Results for Tensor {
     }
 }
 
-impl<const N: usize> Results for [Tensor; N] {
+impl<const N: usize> BodyOutput for [Tensor; N] {
     fn as_slice(&self) -> &[Tensor] {
         self
     }
 
     fn apply_known(signature: &Signature, operands: &[&Tensor]) -> Option<[Tensor; N]> {
-        let kind = context::with(|context| context.kinds.of_composite(signature).cloned())?;
+        let kind = context::with(|context| context.kinds.of_signature(signature).cloned())?;
         Some(Tensor::apply_tuple_kind(&kind, operands).try_into().expect("the body gave that many"))
     }
 }

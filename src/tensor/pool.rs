@@ -4,7 +4,8 @@
 use smallvec::smallvec;
 
 use super::arguments::{IntList, per_axis};
-use super::{Ints, Tensor, lit, require};
+use super::{Ints, Tensor, lit, one_op, require};
+use crate::ir::Fingerprint;
 use crate::trace;
 use crate::types::{Axes, DType, Type};
 
@@ -92,7 +93,7 @@ impl PoolOptions {
 }
 
 /// The windows along one axis.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 struct Sweep {
     axis: usize,
     count: usize,
@@ -213,12 +214,14 @@ impl Tensor {
 
     #[track_caller]
     fn max_pool(&self, sweeps: &[Sweep]) -> Tensor {
-        // Overlapping windows add up gradients.
-        let mut x = self.widened();
-        for sweep in sweeps {
-            x = sweep.max(&x);
-        }
-        x.cast(self.dtype())
+        one_op!((Fingerprint::of(&sweeps)), [input = self], [], {
+            // Overlapping windows add up gradients.
+            let mut x = input.widened();
+            for sweep in sweeps {
+                x = sweep.max(&x);
+            }
+            x.cast(input.dtype())
+        })
     }
 
     #[track_caller]

@@ -1,4 +1,4 @@
-//! Records single ops, on the thread's list and on the tapes that watch their operands.
+//! Records single ops, in the thread's log and on the tapes that watch their operands.
 
 use std::sync::Arc;
 
@@ -6,10 +6,10 @@ use super::Tensor;
 use super::handle::Marks;
 use super::lineage::Lineage;
 use super::tape::{self, Watchers};
-use super::taped::Rule;
+use super::tape_contents::GradientRule;
 use crate::distributed::Request;
 use crate::ir::{Exchange, Op};
-use crate::trace::{self, Call, Kind, Signature};
+use crate::trace::{self, Kind, KindSource, Signature};
 use crate::types::{DType, Number, Type};
 
 /// Evaluates `$record` with `$operands` as they are known in the body that is being recorded, if any, and tapes its results under `$rule`.
@@ -45,50 +45,50 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn apply(op: Op, x: &[&Tensor]) -> Tensor {
-        Tensor::record(Call::Op(&op), x).expect("it is no composite")
+        Tensor::record(KindSource::Op(&op), x).expect("it has no signature")
     }
 
     /// The operands are known to suit the kind.
     #[track_caller]
     pub(crate) fn apply_kind(kind: &Arc<Kind>, x: &[&Tensor]) -> Tensor {
-        Tensor::record(Call::Kind(kind), x).expect("it is no composite")
+        Tensor::record(KindSource::Kind(kind), x).expect("it has no signature")
     }
 
     /// `None` if this thread has not traced the composite.
     #[track_caller]
     pub(super) fn apply_known(signature: &Signature, x: &[&Tensor]) -> Option<Tensor> {
-        Tensor::record(Call::Composite(signature), x)
+        Tensor::record(KindSource::Signature(signature), x)
     }
 
     /// Nearly every op of a warm step comes this way.
     #[track_caller]
     #[inline(always)]
-    fn record(call: Call, x: &[&Tensor]) -> Option<Tensor> {
+    fn record(source: KindSource, x: &[&Tensor]) -> Option<Tensor> {
         let mut watchers = Watchers::default();
         watchers.add_those_of(x.iter().map(|it| it.as_argument()));
         if watchers.count() > 0 && trace::is_tracing() {
-            return Tensor::record_in_a_body(call, x);
+            return Tensor::record_in_a_body(source, x);
         }
-        Tensor::record_for(&watchers, call, x)
+        Tensor::record_for(&watchers, source, x)
     }
 
     #[track_caller]
     #[inline(never)]
-    fn record_in_a_body(call: Call, x: &[&Tensor]) -> Option<Tensor> {
+    fn record_in_a_body(source: KindSource, x: &[&Tensor]) -> Option<Tensor> {
         let imported = Vec::from_iter(x.iter().map(|operand| operand.imported()));
         let x = Vec::from_iter(&imported);
         let mut watchers = Watchers::default();
         watchers.add_those_of(x.iter().map(|it| it.as_argument()));
-        Tensor::record_for(&watchers, call, &x)
+        Tensor::record_for(&watchers, source, &x)
     }
 
     #[track_caller]
     #[inline(always)]
-    fn record_for(watchers: &Watchers, call: Call, x: &[&Tensor]) -> Option<Tensor> {
-        let (handle, mut spares) =
-            trace::record(call, x.iter().map(|it| &it.handle), watchers.count() as u32)?;
+    fn record_for(watchers: &Watchers, source: KindSource, x: &[&Tensor]) -> Option<Tensor> {
+        let (handle, mut extras) =
+            trace::record(source, x.iter().map(|it| &it.handle), watchers.count() as u32)?;
         let mut result = Tensor::from_handle(handle, x);
-        watchers.record_op(x.iter().map(|it| it.as_argument()), &mut result, &mut spares);
+        watchers.record_op(x.iter().map(|it| it.as_argument()), &mut result, &mut extras);
         Some(result)
     }
 
@@ -108,7 +108,7 @@ impl Tensor {
     /// The operands are known to suit the kind.
     #[track_caller]
     pub(crate) fn apply_tuple_kind(kind: &Arc<Kind>, x: &[&Tensor]) -> Vec<Tensor> {
-        taped!(x, Rule::Of(kind.clone()), {
+        taped!(x, GradientRule::Of(kind.clone()), {
             let (results, _) = trace::record_results(kind, x.iter().map(|it| &it.handle));
             // Nothing says which operand a result comes from.
             let result = |handle| Tensor { handle, marks: Marks::default(), lineage: Lineage::MIXED };
@@ -134,7 +134,7 @@ impl Tensor {
             _ if request.ranks.len() > 1 => {
                 let x = &[self][..];
                 let kind;
-                let [y] = taped!(x, Rule::Of(kind), {
+                let [y] = taped!(x, GradientRule::Of(kind), {
                     let result = trace::collective(exchange, &x[0].handle, request);
                     kind = result.shared_kind();
                     [Tensor::from_handle(result, x)]

@@ -14,6 +14,7 @@ impl Tensor {
         self.sharding().map_or(self.shape().to_vec(), |sharding| sharding.tile(self.ty()).shape.to_vec())
     }
 
+    #[inline]
     pub(crate) fn sharding(&self) -> Option<Arc<Sharding>> {
         self.handle.sharding()
     }

@@ -1,59 +1,50 @@
 //! What a gradient needs to know of the forward pass.
 //!
 //! A tensor that depends on a differentiated input carries a mark for each tape that is watching it, and an op
-//! on marked tensors appends itself to those tapes. Marks live in the handle and tapes hold their own operands,
+//! on marked tensors appends itself to those tapes. Marks live in the `Tensor` and tapes hold their own operands,
 //! so evaluating a tensor, or passing it to another thread, cannot cut a gradient. Nested gradients are simply
 //! several open tapes.
-//!
-//! The body of a function is on no tape from outside it. It imports a watched tensor as one more parameter, and the op that
-//! runs the body takes that tensor as an operand.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use indexmap::IndexMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::handle::{Argument, Contents, Mark, Marks, Reel, Rule, Tensor};
-use super::lineage::Lineage;
-use crate::trace::{self, QuickGuard, Spares, context};
-use crate::types::Type;
-
-/// Each tensor of an outer tape that a body has used, by one of its marks, and the placeholder that stands for it there.
-pub(super) type Imports = IndexMap<(*const Reel, u32, u32), [Tensor; 2]>;
+use super::handle::{Argument, Contents, GradientRule, Mark, TapeSlot, Tensor};
+use crate::trace::{self, ExtraHandles, QuickGuard};
 
 pub(super) trait Operands<'a>: Iterator<Item = Argument<'a>> + Clone {}
 impl<'a, I: Iterator<Item = Argument<'a>> + Clone> Operands<'a> for I {}
 
-static SPARE_REELS: Mutex<Vec<&Reel>> = Mutex::new(Vec::new());
+static SPARE_SLOTS: Mutex<Vec<&TapeSlot>> = Mutex::new(Vec::new());
 
-/// One use of a reel.
+/// One use of a slot.
 #[derive(Clone, Copy)]
 struct TapeId {
-    reel: &'static Reel,
-    turn: u32,
+    slot: &'static TapeSlot,
+    generation: u32,
 }
 
 impl TapeId {
     #[inline]
     fn of(mark: &Mark) -> TapeId {
-        TapeId { reel: mark.reel, turn: mark.turn }
+        TapeId { slot: mark.slot, generation: mark.generation }
     }
 
     #[inline]
     fn is(self, other: TapeId) -> bool {
-        std::ptr::eq(self.reel, other.reel) && self.turn == other.turn
+        std::ptr::eq(self.slot, other.slot) && self.generation == other.generation
     }
 
     #[inline]
     fn is_open(self) -> bool {
-        self.reel.closed.load(Relaxed) == self.turn
+        self.slot.closed.load(Relaxed) == self.generation
     }
 
     /// `None` once the tape is closed, which another thread may do at any time.
     #[inline]
     fn contents(self) -> Option<QuickGuard<Contents>> {
-        Some(self.reel.contents.lock()).filter(|_| self.is_open())
+        Some(self.slot.contents.lock()).filter(|_| self.is_open())
     }
 
     #[inline(always)]
@@ -63,7 +54,7 @@ impl TapeId {
 
     #[inline(always)]
     fn mark(self, number: u32) -> Mark {
-        Mark { reel: self.reel, turn: self.turn, number }
+        Mark { slot: self.slot, generation: self.generation, number }
     }
 
     /// The contents, with the operands of the next entry added.
@@ -82,9 +73,9 @@ pub struct Tape(TapeId);
 
 impl Default for Tape {
     fn default() -> Tape {
-        let reel = SPARE_REELS.lock().pop().unwrap_or_else(|| Box::leak(Box::default()));
-        reel.frame.store(trace::frame_id(), Relaxed);
-        Tape(TapeId { reel, turn: reel.closed.load(Relaxed) })
+        let slot = SPARE_SLOTS.lock().pop().unwrap_or_else(|| Box::leak(Box::default()));
+        slot.frame.store(trace::frame_id(), Relaxed);
+        Tape(TapeId { slot, generation: slot.closed.load(Relaxed) })
     }
 }
 
@@ -128,14 +119,14 @@ impl Tape {
     /// Stops recording, and returns what was recorded.
     pub fn close(&self) -> Option<Contents> {
         let mut contents = self.0.contents()?;
-        self.0.reel.closed.fetch_add(1, Relaxed);
+        self.0.slot.closed.fetch_add(1, Relaxed);
         // The next tape is usually as long.
         let next = contents.like();
         let recorded = std::mem::replace(&mut *contents, next);
         drop(contents);
         // If its count wrapped round, old marks would pass for new ones.
-        if self.0.turn + 1 < u32::MAX {
-            SPARE_REELS.lock().push(self.0.reel);
+        if self.0.generation + 1 < u32::MAX {
+            SPARE_SLOTS.lock().push(self.0.slot);
         }
         Some(recorded)
     }
@@ -149,7 +140,7 @@ impl Drop for Tape {
     }
 }
 
-/// The open tapes that watch any of an op's operands, in the order of their reels' addresses.
+/// The open tapes that watch any of an op's operands, in the order of their slots' addresses.
 #[derive(Default)]
 pub(super) struct Watchers(SmallVec<[TapeId; 2]>);
 
@@ -158,14 +149,14 @@ impl Watchers {
     pub fn add_those_of<'a>(&mut self, operands: impl Operands<'a>) {
         for operand in operands {
             for tape in operand.marks.iter().map(TapeId::of) {
-                // A reel may have been closed and opened again since an earlier operand's mark was read.
-                if !self.0.iter().any(|known| std::ptr::eq(known.reel, tape.reel)) && tape.is_open() {
+                // A slot may have been closed and opened again since an earlier operand's mark was read.
+                if !self.0.iter().any(|known| std::ptr::eq(known.slot, tape.slot)) && tape.is_open() {
                     self.0.push(tape);
                 }
             }
         }
         if self.0.len() > 1 {
-            self.0.sort_unstable_by_key(|tape| std::ptr::from_ref(tape.reel));
+            self.0.sort_unstable_by_key(|tape| std::ptr::from_ref(tape.slot));
         }
     }
 
@@ -174,11 +165,13 @@ impl Watchers {
         self.0.len()
     }
 
-    /// Appends the op that made `result` to each, and marks that if it is a float. It has a spare handle for each.
+    /// Appends the op that made `result` to each, and marks that if it is a float. It has an extra handle for each.
     #[inline(always)]
-    pub fn record_op<'a>(&self, operands: impl Operands<'a>, result: &mut Tensor, spares: &mut Spares) {
-        let mut push =
-            |contents: &mut Contents, _: &[Tensor]| contents.push_op(spares.next().expect("each has one"));
+    pub fn record_op<'a>(&self, operands: impl Operands<'a>, result: &mut Tensor, extras: &mut ExtraHandles) {
+        let mut push = |contents: &mut Contents, _: &[Tensor]| {
+            contents.note_site(extras.site);
+            contents.push_op(extras.next().expect("each has one"))
+        };
         match self.0[..] {
             [] => {}
             _ if !result.dtype().is_float() => {}
@@ -207,8 +200,10 @@ impl Watchers {
                 entries.push((tape, contents, first));
             }
         }
-        for (offset, result) in (0..).zip(results).filter(|(_, result)| result.dtype().is_float()) {
-            for (tape, _, first) in &entries {
+        for (offset, result) in (0..).zip(results) {
+            for (tape, _, first) in
+                entries.iter().filter(|(_, contents, first)| contents.is_watched(first + offset))
+            {
                 result.marks.0.push(tape.mark(first + offset));
             }
             // What one tape's backward pass records must go on the others.
@@ -220,13 +215,16 @@ impl Watchers {
     }
 }
 
-/// Appends an entry with a rule of its own to each tape that watches one of its operands, and marks the results that are floats.
-pub(super) fn record_rule<'a>(rule: &Rule, operands: impl Operands<'a>, results: &mut [Tensor]) {
+/// Appends an entry with a rule of its own to each tape that watches one of its operands, and marks the results that it watches.
+pub(super) fn record_rule<'a>(rule: &GradientRule, operands: impl Operands<'a>, results: &mut [Tensor]) {
     if results.iter().any(|result| result.dtype().is_float()) {
         let mut watchers = Watchers::default();
         watchers.add_those_of(operands.clone());
-        watchers
-            .record_on_each(operands, results, |contents, results| contents.push_rule(rule.clone(), results));
+        let site = results[0].handle.site();
+        watchers.record_on_each(operands, results, |contents, results| {
+            contents.note_site(site);
+            contents.push_rule(rule.clone(), results)
+        });
     }
 }
 
@@ -246,35 +244,8 @@ impl Tensor {
 
     /// Whether both are one value, with the same gradients being taken through it.
     pub(crate) fn is(&self, other: &Tensor) -> bool {
-        let id = |mark: &Mark| (std::ptr::from_ref(mark.reel), mark.number);
+        let id = |mark: &Mark| (std::ptr::from_ref(mark.slot), mark.number);
         self.handle.id() == other.handle.id() && self.open_marks().map(id).eq(other.open_marks().map(id))
-    }
-
-    /// What stands for this tensor in the body that is being recorded.
-    pub(crate) fn imported(&self) -> Tensor {
-        let frame = trace::frame_id();
-        let is_outside = frame != 0 && self.open_marks().any(|it| it.reel.frame.load(Relaxed) != frame);
-        let Some(&Mark { reel, turn, number }) = self.marks.0.last().filter(|_| is_outside) else {
-            return self.clone();
-        };
-        let fresh = Tensor::placeholder(self.ty(), "a tensor in a traced function");
-        context::with(|context| {
-            let imports = &mut context.recorder.frame.as_mut().expect("it has an id").imports;
-            let imports: &mut Imports = imports
-                .get_or_insert_with(|| Box::new(Imports::new()))
-                .downcast_mut()
-                .expect("only this sets them");
-            imports.entry((reel, turn, number)).or_insert_with(|| [self.clone(), fresh])[1].clone()
-        })
-    }
-
-    /// Having no value, it keeps whatever depends on it from being evaluated, and so from being taken for a constant.
-    pub(crate) fn placeholder(ty: &Type, what: &str) -> Tensor {
-        Tensor {
-            handle: trace::placeholder(ty.clone(), what),
-            marks: Marks::default(),
-            lineage: Lineage::MIXED,
-        }
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::Tensor;
-use super::tape::Imports;
+use super::imports::Imports;
 use crate::distributed::Request;
 use crate::ir::{Function, Graph, Id, Op, PerNode};
 use crate::trace::{self, Captured, Frame, Handle, Tracing};

@@ -36,7 +36,7 @@ pub fn capture(
         if !seen.insert(array.id()) || is_boundary(&array) {
             continue;
         }
-        let (op, _) = array.place();
+        let (op, _) = array.producer();
         if let Some((_, arrays)) = ops.get_mut(&op) {
             arrays.push(array);
         } else if let Some(recipe) = array.recipe() {
@@ -53,9 +53,9 @@ pub fn capture(
         let op = recipe.kind.op_with_scalars_from(builder.captured.scalars.len());
         builder.captured.scalars.extend(recipe.scalar);
         let whole = builder.push(op, &operands, recipe.site);
-        arrays.sort_by_key(|array| array.place().1);
+        arrays.sort_by_key(|array| array.producer().1);
         for array in arrays {
-            let result = Op::Result(array.place().1, array.kind().ty.clone());
+            let result = Op::Result(array.producer().1, array.kind().ty.clone());
             let id =
                 if recipe.kind.op.is_tuple() { builder.push(result, &[whole], recipe.site) } else { whole };
             builder.ids.insert(array.id(), id);

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
+use super::cursor::{LogCursor, Releases};
 use super::inputs::Gatherer;
-use super::logs::{Logs, Releases};
 use super::node::Reference;
 use super::promise::Promise;
-use super::recorder::Listed;
+use super::recorder::PendingNode;
 use super::snapshot::Snapshot;
 use super::{Handle, context, plan_for, refuse_in_a_body, stored};
 use crate::distributed::{self, Rank, Request};
@@ -19,7 +19,7 @@ use crate::runtime::{Execution, Runtime, Trigger};
 use crate::types::{Literal, Result};
 
 /// Evaluates those of `nodes`, given in recorded order, that are still in use.
-pub fn all(nodes: &[Listed], trigger: Trigger) -> Result<()> {
+pub fn all(nodes: Vec<PendingNode>, trigger: Trigger) -> Result<()> {
     evaluate(nodes, &|_| true, trigger)
 }
 
@@ -32,17 +32,16 @@ pub fn only<'a>(roots: impl Iterator<Item = &'a Handle>, trigger: Trigger) -> Re
 /// As [`only`], but with the collectives recorded until `clock` as well.
 fn with_collectives(roots: &[Handle], clock: u64, trigger: Trigger) -> Result<()> {
     let wanted = FxHashSet::from_iter(roots.iter().map(|root| root.at.whole()));
-    let mut cone = Cone { last_collective: clock, ..Cone::default() };
-    cone.add(roots.iter().map(|root| root.at.whole()).collect());
+    let mut cone = Cone { nodes: Vec::new(), seen: FxHashSet::default(), last_collective: clock };
+    cone.add(roots.iter().map(|root| root.at).collect());
     cone.add(context::with(|context| context.collectives.until(cone.last_collective)));
     cone.nodes.sort_by_key(|node| node.clock);
-    evaluate(&cone.nodes, &|node| wanted.contains(&node), trigger)
+    evaluate(cone, &|node| wanted.contains(&node), trigger)
 }
 
-/// The pending nodes that some others need.
-#[derive(Default)]
+/// The pending nodes that some others need, each pinned.
 struct Cone {
-    nodes: Vec<Listed>,
+    nodes: Vec<PendingNode>,
     seen: FxHashSet<Reference>,
     /// The greatest clock of a collective among them.
     last_collective: u64,
@@ -51,25 +50,35 @@ struct Cone {
 impl Cone {
     /// The caller keeps the roots alive.
     fn add(&mut self, mut stack: Vec<Reference>) {
-        let Some(first) = stack.first() else { return };
-        let mut logs = Logs::starting_at(first.log);
-        let start = self.nodes.len();
+        let mut cursor = LogCursor::default();
         while let Some(at) = stack.pop() {
-            let node = logs.node(at);
-            if node.is_pending() && self.seen.insert(at) {
+            let node = cursor.node(at);
+            if node.is_pending(at.part) && self.seen.insert(at.whole()) {
                 node.pins += 1;
-                stack.extend(node.operands().iter().map(|operand| operand.whole()));
-                self.nodes.push(Listed { at, clock: node.clock });
+                stack.extend(node.operands());
+                self.nodes.push(PendingNode { at: at.whole(), clock: node.clock });
                 if node.kind.op.is_collective() {
                     self.last_collective = self.last_collective.max(node.clock);
                 }
             }
         }
+    }
+}
+
+impl AsRef<[PendingNode]> for Cone {
+    fn as_ref(&self) -> &[PendingNode] {
+        &self.nodes
+    }
+}
+
+impl Drop for Cone {
+    fn drop(&mut self) {
+        let mut cursor = LogCursor::default();
         let mut releases = Releases::default();
-        for node in &self.nodes[start..] {
-            logs.unpin(node.at, &mut releases);
+        for node in &self.nodes {
+            cursor.unpin(node.at, &mut releases);
         }
-        logs.finish(releases);
+        cursor.finish(releases);
     }
 }
 
@@ -99,13 +108,18 @@ pub fn wait<'a>(mut roots: impl Iterator<Item = &'a Handle> + Clone, trigger: Tr
     })
 }
 
-fn evaluate(nodes: &[Listed], wanted: &dyn Fn(Reference) -> bool, trigger: Trigger) -> Result<()> {
-    if !Listed::any_is_pending(nodes) {
+fn evaluate(
+    nodes: impl AsRef<[PendingNode]>,
+    wanted: &dyn Fn(Reference) -> bool,
+    trigger: Trigger,
+) -> Result<()> {
+    if !PendingNode::any_is_pending(nodes.as_ref()) {
         return Ok(());
     }
     let _span = tracing::info_span!("step", action = trigger.action, site = %trigger.site).entered();
     let runtime = Runtime::current()?;
-    let mut snapshot = runtime.timing_hash(|| Snapshot::of(nodes, wanted));
+    let mut snapshot = runtime.timing_hash(|| Snapshot::of(nodes.as_ref(), wanted));
+    drop(nodes);
     let last_collective = snapshot.collectives().last().map(Handle::clock);
     // Every later step meets these as inputs. Computing them apart makes this step the same as those.
     let initial = snapshot.initial_values();
@@ -113,7 +127,7 @@ fn evaluate(nodes: &[Listed], wanted: &dyn Fn(Reference) -> bool, trigger: Trigg
         snapshot.find_shardings();
         run(snapshot, &runtime, trigger)
     } else {
-        let outputs = snapshot.givers();
+        let outputs = snapshot.output_nodes();
         drop(snapshot);
         let outcome = with_collectives(&initial, 0, trigger);
         drop(initial);

@@ -4,10 +4,12 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::Kind;
-use super::logs::Logs;
+use super::cursor::LogCursor;
 use super::node::{IN_BODY, Node, Reference};
-use super::results::Slot;
+use super::results::ResultState;
 use crate::ir::Op;
 use crate::types::{Sharding, Site};
 
@@ -92,7 +94,7 @@ impl Handle {
     }
 
     pub fn is_pending(&self) -> bool {
-        self.with_node(|node| node.is_array_pending(self.at.result()))
+        self.with_node(|node| node.is_pending(self.at.part))
     }
 
     /// How the array is spread over devices, or will be if that is known.
@@ -103,10 +105,10 @@ impl Handle {
 
     fn find_sharding(&self) -> Option<Arc<Sharding>> {
         let declared = || self.kind().sharding.clone();
-        let slot = self.with_node(|node| Some(node.results.as_ref()?.slot(self.at.result()).clone()));
-        match slot {
-            Some(Slot::Whole(buffer, _)) => buffer.sharding().cloned(),
-            Some(Slot::Own(stored)) => {
+        let state = self.with_node(|node| Some(node.results.as_ref()?.state(self.at.result()).clone()));
+        match state {
+            Some(ResultState::Whole(buffer, _)) => buffer.sharding().cloned(),
+            Some(ResultState::Own(stored)) => {
                 stored.lock().buffer().map_or_else(declared, |it| it.sharding().cloned())
             }
             _ => declared(),
@@ -115,25 +117,25 @@ impl Handle {
 
     /// `None` unless the array is pending.
     pub fn recipe(&self) -> Option<Recipe> {
-        let mut logs = Logs::starting_at(self.at.log);
-        let node = logs.node(self.at);
-        if !node.is_array_pending(self.at.result()) {
+        let mut cursor = LogCursor::starting_at(self.at.log);
+        let node = cursor.node(self.at);
+        if !node.is_pending(self.at.part) {
             return None;
         }
         node.pins += 1;
         let (kind, scalar, site, clock) = (Arc::clone(&node.kind), node.scalar(), node.site, node.clock);
         let mut operands = Vec::new();
         for operand in node.operands().to_vec() {
-            operands.extend(handles_to(operand, logs.node(operand)));
+            operands.extend(handles_to(operand, cursor.node(operand)));
         }
         let mut releases = Default::default();
-        logs.unpin(self.at, &mut releases);
-        logs.finish(releases);
+        cursor.unpin(self.at, &mut releases);
+        cursor.finish(releases);
         Some(Recipe { kind, operands, scalar, site, clock })
     }
 
     /// The op that made it, and which of that op's arrays it is.
-    pub fn place(&self) -> (HandleId, usize) {
+    pub fn producer(&self) -> (HandleId, usize) {
         (HandleId(self.at.whole()), self.at.result())
     }
 
@@ -148,40 +150,26 @@ impl Handle {
 
     /// Clones of those that are pending.
     pub fn pending_among<'a>(handles: impl Iterator<Item = &'a Handle>) -> Vec<Handle> {
-        let mut handles = handles.peekable();
-        let Some(first) = handles.peek() else { return Vec::new() };
-        let mut logs = Logs::starting_at(first.at.log);
+        let mut cursor = LogCursor::default();
         let mut pending = Vec::new();
         for handle in handles {
-            let node = logs.node(handle.at);
-            if node.is_array_pending(handle.at.result()) {
+            let node = cursor.node(handle.at);
+            if node.is_pending(handle.at.part) {
                 pending.push(Handle::new(handle.at, node));
             }
         }
         pending
     }
 
-    /// Under one lock, so `visit` must not touch a handle.
-    pub fn for_each_site<'a>(handles: impl Iterator<Item = &'a Handle>, mut visit: impl FnMut(Site)) {
-        let mut handles = handles.peekable();
-        let Some(first) = handles.peek() else { return };
-        let mut logs = Logs::starting_at(first.at.log);
-        handles.for_each(|handle| visit(logs.node(handle.at).site));
-    }
-
     /// Under one lock.
-    pub fn clone_all<'a>(handles: impl ExactSizeIterator<Item = &'a Handle>) -> Vec<Handle> {
-        let mut handles = handles.peekable();
-        let Some(first) = handles.peek() else { return Vec::new() };
-        let mut logs = Logs::starting_at(first.at.log);
-        handles.map(|handle| Handle::new(handle.at, logs.node(handle.at))).collect()
+    pub fn clone_all<'a>(handles: impl ExactSizeIterator<Item = &'a Handle>) -> SmallVec<[Handle; 4]> {
+        let mut cursor = LogCursor::default();
+        handles.map(|handle| Handle::new(handle.at, cursor.node(handle.at))).collect()
     }
 
     /// Drops them under one lock.
     pub fn drop_all(handles: Vec<Handle>) {
-        if let Some(first) = handles.first() {
-            Logs::starting_at(first.at.log).release_all(handles.into_iter().map(Handle::into_reference));
-        }
+        LogCursor::default().release_all(handles.into_iter().map(Handle::into_reference));
     }
 
     /// The reference stays counted.
@@ -200,21 +188,27 @@ fn handles_to(at: Reference, node: &mut Node) -> impl Iterator<Item = Handle> {
 }
 
 /// More handles to a new node, which were counted under the lock that made it.
-pub struct Spares {
+pub struct ExtraHandles {
     handle: ManuallyDrop<Handle>,
     count: u32,
+    /// That of the node.
+    pub site: Site,
 }
 
-impl Spares {
+impl ExtraHandles {
     /// `handle` is to the whole of `node`.
     #[inline(always)]
-    pub(super) fn new(handle: &Handle, node: &mut Node, count: u32) -> Spares {
-        node.references += count;
-        Spares { handle: ManuallyDrop::new(Handle { at: handle.at, kind: handle.kind }), count }
+    pub(super) fn new(handle: &Handle, node: &mut Node, count: u32) -> ExtraHandles {
+        node.add_references(count);
+        ExtraHandles {
+            handle: ManuallyDrop::new(Handle { at: handle.at, kind: handle.kind }),
+            count,
+            site: node.site,
+        }
     }
 }
 
-impl Iterator for Spares {
+impl Iterator for ExtraHandles {
     type Item = Handle;
 
     #[inline(always)]
@@ -224,7 +218,7 @@ impl Iterator for Spares {
     }
 }
 
-impl Drop for Spares {
+impl Drop for ExtraHandles {
     #[inline(always)]
     fn drop(&mut self) {
         self.for_each(drop);
@@ -263,7 +257,7 @@ impl Drop for Handle {
             has_others
         };
         if !self.with_node(has_others) {
-            Logs::starting_at(self.at.log).release_all(std::iter::once(self.at));
+            LogCursor::starting_at(self.at.log).release_all(std::iter::once(self.at));
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::logs::Logs;
-use super::results::{SharedStored, Slot, Stored};
+use super::cursor::LogCursor;
+use super::results::{ResultState, SharedStored, Stored};
 use super::snapshot::{Input, Snapshot};
 use super::{Handle, stored};
 use crate::runtime::{Buffer, Evidence, Inputs, Plan, Runtime, Suspect};
@@ -45,25 +45,25 @@ impl Gatherer<'_> {
     /// Takes the inputs that an earlier step has left where this one needs them, and returns the positions of the others.
     fn take_ready(&self, inputs: &mut Inputs, evidence: &mut Evidence) -> Vec<usize> {
         let Snapshot { entries, inputs: wanted, .. } = self.snapshot;
-        let Some(first) = wanted.first().filter(|_| self.plan.mesh.is_none()) else {
+        if self.plan.mesh.is_some() {
             return (0..wanted.len()).collect();
-        };
-        let mut logs = Logs::starting_at(entries[first.entry as usize].at.log);
+        }
+        let mut cursor = LogCursor::default();
         let mut others = Vec::new();
         let mut positions = 0..;
         for run in wanted.chunk_by(|a, b| a.entry == b.entry) {
-            let node = logs.node(entries[run[0].entry as usize].at);
+            let node = cursor.node(entries[run[0].entry as usize].at);
             let results = node.results.as_ref().expect("an input has been evaluated");
             let is_here = results.place == Some(self.runtime.place(self.device));
             let verdict = results.verdict.as_ref().filter(|verdict| !verdict.is_known_to_be_clean());
             for (&Input { result, .. }, position) in run.iter().zip(&mut positions) {
-                let value = match (results.slot(result as usize), &results.rows) {
-                    (Slot::Row(row, value), Some(rows))
+                let value = match (results.state(result as usize), &results.rows) {
+                    (ResultState::Row(row, value), Some(rows))
                         if is_here && inputs.offer_row(position, rows, *row) =>
                     {
                         value
                     }
-                    (Slot::Whole(buffer, value), _) if is_here => {
+                    (ResultState::Whole(buffer, value), _) if is_here => {
                         inputs.set(position, buffer.clone());
                         value
                     }

@@ -2,11 +2,8 @@
 //! and a node only points to it. That keeps nodes small, and lets a step be hashed from numbers alone.
 
 use std::any::Any;
-use std::mem::ManuallyDrop;
-use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -22,7 +19,8 @@ type Derived = (Vec<bool>, Arc<dyn Any + Send + Sync>);
 pub struct Kind {
     pub op: Op,
     pub ty: Type,
-    /// For a tuple, a kind for each of its arrays, of which only the type and the sharding count.
+    /// For a tuple, a kind for each of its arrays, of which only the type and the sharding count. A macro with one result has
+    /// none: it is a tuple only in the IR, and `ty` is that of its result.
     pub results: Vec<Arc<Kind>>,
     /// The results from this one on are handed out as one [list](super::List).
     pub first_listed: usize,
@@ -43,54 +41,9 @@ pub struct Kind {
     pub type_key: Fingerprint,
     derived: Mutex<Vec<Derived>>,
     /// The address of the first log that had a node of this kind, or 0.
-    home: AtomicUsize,
+    pub(super) home: AtomicUsize,
     /// How many it has now. Its lock guards this, so no access is an atomic update.
-    uses_at_home: AtomicUsize,
-}
-
-/// A node's reference to its kind. All those in the kind's home log share one count of the `Arc`, which spares each op two atomic updates.
-pub struct KindUse(ManuallyDrop<Arc<Kind>>);
-
-impl KindUse {
-    /// # Safety
-    /// The caller holds the lock of the log at this address, and will again when it calls [`end`](KindUse::end).
-    #[inline(always)]
-    pub(super) unsafe fn new(kind: &Arc<Kind>, log: usize) -> KindUse {
-        let home = kind.home.load(Relaxed);
-        if home == log || (home == 0 && kind.home.compare_exchange(0, log, Relaxed, Relaxed).is_ok()) {
-            let uses = kind.uses_at_home.load(Relaxed);
-            kind.uses_at_home.store(uses + 1, Relaxed);
-            if uses > 0 {
-                // SAFETY: the first use took a count, which only the last gives back.
-                return KindUse(ManuallyDrop::new(unsafe { std::ptr::read(kind) }));
-            }
-        }
-        KindUse(ManuallyDrop::new(kind.clone()))
-    }
-
-    /// # Safety
-    /// `log` is the address that it was made with, and the caller holds that lock. It is not used again.
-    #[inline(always)]
-    pub(super) unsafe fn end(&mut self, log: usize) {
-        if self.home.load(Relaxed) == log {
-            let uses = self.uses_at_home.load(Relaxed) - 1;
-            self.uses_at_home.store(uses, Relaxed);
-            if uses > 0 {
-                return;
-            }
-        }
-        // SAFETY: this use has a count of its own, or is the last of those that share one.
-        unsafe { ManuallyDrop::drop(&mut self.0) }
-    }
-}
-
-impl Deref for KindUse {
-    type Target = Arc<Kind>;
-
-    #[inline]
-    fn deref(&self) -> &Arc<Kind> {
-        &self.0
-    }
+    pub(super) uses_at_home: AtomicUsize,
 }
 
 impl Kind {
@@ -157,6 +110,12 @@ impl Kind {
             Op::Scalar(..) => Op::Scalar(first, self.ty.clone()),
             _ => self.op.clone(),
         }
+    }
+
+    /// Whether its nodes are tuples.
+    #[inline]
+    pub fn has_parts(&self) -> bool {
+        !self.results.is_empty()
     }
 
     pub fn has_type_of(&self, other: &Kind) -> bool {

@@ -11,7 +11,7 @@ use rustc_hash::FxBuildHasher;
 use super::kind::{Kind, Operands, types_key};
 use crate::ir::Op;
 
-/// A table first drops the kinds that no node uses at this size, and after that whenever it has doubled.
+/// A thread first drops the kinds that no node uses at this size, and after that whenever their number has doubled.
 const FIRST_EVICTION: usize = 1 << 12;
 
 /// An op with its operands' types. It is looked up with the op borrowed.
@@ -42,7 +42,10 @@ impl Hasher for Setting {
         for chunk in bytes.chunks(8) {
             let mut word = [0; 8];
             word[..chunk.len()].copy_from_slice(chunk);
-            *self.words.get_mut(self.len).expect("a composite's settings hash at most five words") =
+            *self
+                .words
+                .get_mut(self.len)
+                .expect("settings hash at most five words, of which one_op takes one") =
                 u64::from_ne_bytes(word);
             self.len += 1;
         }
@@ -55,10 +58,10 @@ impl Hasher for Setting {
 
 impl Signature {
     #[inline(always)]
-    pub fn new<'a>(place: TypeId, setting: impl Hash, operands: impl Operands<'a>) -> Signature {
+    pub fn new<'a>(call_site: TypeId, setting: impl Hash, operands: impl Operands<'a>) -> Signature {
         let mut words = Setting::default();
         setting.hash(&mut words);
-        Signature(types_key(operands), place, words)
+        Signature(types_key(operands), call_site, words)
     }
 }
 
@@ -66,8 +69,6 @@ struct Table<K> {
     known: IndexMap<K, Known, FxBuildHasher>,
     /// The index of the last that was found.
     last: usize,
-    /// How many the last eviction left.
-    kept: usize,
 }
 
 struct Known {
@@ -78,7 +79,7 @@ struct Known {
 
 impl<K> Default for Table<K> {
     fn default() -> Table<K> {
-        Table { known: IndexMap::default(), last: 0, kept: 0 }
+        Table { known: IndexMap::default(), last: 0 }
     }
 }
 
@@ -105,10 +106,6 @@ impl<K: Hash + Eq> Table<K> {
 
     #[cold]
     fn insert(&mut self, key: K, kind: Kind) -> usize {
-        if self.known.len() >= FIRST_EVICTION.max(2 * self.kept) {
-            self.known.retain(|_, known| Arc::strong_count(&known.kind) > 1);
-            self.kept = self.known.len();
-        }
         let entry = self.known.entry(key);
         let index = entry.index();
         entry.or_insert(Known { kind: kind.into(), next: 0 });
@@ -119,7 +116,9 @@ impl<K: Hash + Eq> Table<K> {
 #[derive(Default)]
 pub struct Kinds {
     ops: Table<Use<Op>>,
-    composites: Table<Signature>,
+    traced: Table<Signature>,
+    /// How many the last eviction left.
+    kept: usize,
 }
 
 impl Kinds {
@@ -129,19 +128,33 @@ impl Kinds {
         let types = types_key(operands.clone());
         let index = match self.ops.find(&Use(op, types)) {
             Some(index) => index,
-            None => self.ops.insert(Use(op.clone(), types), Kind::new(op.clone(), operands)?),
+            None => {
+                let kind = Kind::new(op.clone(), operands)?;
+                self.evict();
+                self.ops.insert(Use(op.clone(), types), kind)
+            }
         };
         Ok(&self.ops.known[index].kind)
     }
 
     #[inline(always)]
-    pub fn of_composite(&mut self, signature: &Signature) -> Option<&Arc<Kind>> {
-        let index = self.composites.find(signature)?;
-        Some(&self.composites.known[index].kind)
+    pub fn of_signature(&mut self, signature: &Signature) -> Option<&Arc<Kind>> {
+        let index = self.traced.find(signature)?;
+        Some(&self.traced.known[index].kind)
     }
 
-    pub fn add_composite(&mut self, signature: Signature, kind: Kind) -> Arc<Kind> {
-        let index = self.composites.insert(signature, kind);
-        self.composites.known[index].kind.clone()
+    pub fn add_traced(&mut self, signature: Signature, kind: Kind) -> Arc<Kind> {
+        self.evict();
+        let index = self.traced.insert(signature, kind);
+        self.traced.known[index].kind.clone()
+    }
+
+    fn evict(&mut self) {
+        let len = |kinds: &Kinds| kinds.ops.known.len() + kinds.traced.known.len();
+        if len(self) >= FIRST_EVICTION.max(2 * self.kept) {
+            self.ops.known.retain(|_, known| Arc::strong_count(&known.kind) > 1);
+            self.traced.known.retain(|_, known| Arc::strong_count(&known.kind) > 1);
+            self.kept = len(self);
+        }
     }
 }

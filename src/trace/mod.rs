@@ -1,22 +1,25 @@
 //! Records ops instead of running them, and evaluates them in steps.
 //!
 //! A pending node owns its operands and gives them up when it gets a value, so memory follows the tensors that
-//! a program still holds. No walk recurses, `Drop` included. This module knows nothing of gradients.
+//! a program still holds. No walk recurses, `Drop` included. Of gradients, this module only stores some
+//! state for each thread.
 
 mod capture;
 mod collectives;
 pub mod context;
 mod current;
+mod cursor;
 mod evaluate;
 mod frame;
 mod generator;
 mod handle;
 mod inputs;
 mod kind;
+mod kind_use;
 mod kinds;
-mod logs;
 pub mod memo;
 mod node;
+mod parts;
 mod plans;
 mod progress;
 mod promise;
@@ -34,13 +37,13 @@ pub use current::is_dry_run;
 pub use evaluate::{only as evaluate_only, read, wait};
 pub use frame::{Tracing, frame_id, is_tracing, makes_macros, refuse_in_a_body, refuse_outside_its_body};
 pub use generator::{Draws, Generator};
-pub use handle::{Handle, List, Spares};
+pub use handle::{ExtraHandles, Handle, List};
 pub use kind::Kind;
 pub use kinds::Signature;
 pub use node::{QuickGuard, QuickLock};
 pub use plans::{assert_no_recompile, plan_for};
 pub use record::{
-    Call, attribute_to_caller, attribute_to_maker, checked, collective, deferred,
+    KindSource, attribute_to_caller, attribute_to_maker, checked, collective, deferred,
     discard_collectives_on_panic, host, placed, placeholder, record, record_op, record_results, scalar,
 };
 pub use recorder::Frame;

@@ -4,14 +4,17 @@
 //! references with plain arithmetic. Any thread may take that lock, which is how tensors are shared.
 
 use std::hash::{Hash, Hasher};
+use std::num::NonZeroU32;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 use spin::relax::Yield;
 
-use super::kind::{Kind, KindUse};
-use super::results::Results;
+use super::Kind;
+use super::kind_use::KindUse;
+use super::parts::Parts;
+use super::results::NodeValues;
 use super::slab::Slab;
 use crate::types::Site;
 
@@ -55,7 +58,7 @@ impl LockedLog {
             clock,
             references: 0,
             pins: 0,
-            place: [0; 2],
+            visit: None,
             work: None,
             counts: None,
             results: None,
@@ -89,14 +92,22 @@ pub struct Node {
     pub references: u32,
     /// The walks that are reading it. It keeps its work until they end, and so its operands live that long too.
     pub pins: u32,
-    /// The stamp of the snapshot that reached it first, or 0, and its place there.
-    pub place: [u32; 2],
+    /// Of the snapshot that reached it first.
+    pub visit: Option<Visit>,
     /// `None` once nothing more can be asked of it.
     pub work: Option<Work>,
     /// Only a tuple has them.
     pub counts: Option<Box<Counts>>,
     /// `None` until a step takes it on.
-    pub results: Option<Box<Results>>,
+    pub results: Option<Box<NodeValues>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Visit {
+    /// Tells one snapshot from another.
+    pub stamp: NonZeroU32,
+    /// The node's index there.
+    pub entry: u32,
 }
 
 pub enum Work {
@@ -108,11 +119,11 @@ pub enum Work {
 /// The references to each part of a tuple.
 pub struct Counts {
     pub list: u32,
-    pub results: Vec<u32>,
+    pub results: Parts<u32>,
     /// The parts that have lost their last, and whose memory is yet to be released.
-    pub unreferenced: Vec<u32>,
-    /// Hints for the snapshot that holds the node's place: which of its inputs each result is.
-    pub inputs: Vec<u32>,
+    pub unreferenced: SmallVec<[u32; 4]>,
+    /// Hints for the snapshot that reached it first: which of its inputs each result is. Empty once `results` has shrunk.
+    pub inputs: SmallVec<[u32; 4]>,
 }
 
 /// A part of a node. It is valid while it is counted among the node's references, or the node is pinned.
@@ -169,13 +180,22 @@ impl Node {
 
     /// Whether some array of it can still be asked for, and has not been taken on by a step.
     #[inline]
-    pub fn is_pending(&self) -> bool {
+    pub fn needs_work(&self) -> bool {
         self.results.as_ref().is_none_or(|results| results.has_pending())
     }
 
+    /// Whether a step would have to compute this part.
     #[inline]
-    pub fn is_array_pending(&self, result: usize) -> bool {
-        self.results.as_ref().is_none_or(|results| results.is_pending(result))
+    pub fn is_pending(&self, part: u32) -> bool {
+        let Some(results) = &self.results else { return true };
+        results.has_pending()
+            && match part {
+                Reference::WHOLE => false,
+                Reference::LIST => {
+                    (self.kind.first_listed..self.kind.results.len()).any(|it| results.is_pending(it))
+                }
+                result => results.is_pending(result as usize),
+            }
     }
 
     /// The references to one of its arrays, those to its list included.
@@ -187,10 +207,16 @@ impl Node {
 
     #[inline]
     pub fn count(&mut self, part: u32) {
-        self.references += 1;
+        self.add_references(1);
         if let Some(count) = self.count_of(part) {
             *count += 1;
         }
+    }
+
+    /// A count that wrapped round would free a node that has handles.
+    #[inline]
+    pub fn add_references(&mut self, count: u32) {
+        self.references = self.references.checked_add(count).unwrap_or_else(|| std::process::abort());
     }
 
     #[inline]

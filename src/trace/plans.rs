@@ -8,7 +8,7 @@ use crate::passes::pipeline::Step;
 use crate::runtime::{Occasion, Plan, Runtime, Trigger};
 use crate::types::Result;
 
-/// `step` is called only on a miss.
+/// `step` is called only on a miss, or when a padded plan is revised.
 pub fn plan_for(
     runtime: &Runtime,
     key: Fingerprint,
@@ -17,12 +17,12 @@ pub fn plan_for(
 ) -> Result<Arc<Plan>> {
     let cached = runtime.cached_plan(key);
     // The step is warm, so a test that insists on that must not see it compile.
-    let is_watched = || context::with(|context| context.recompiles.is_some());
-    let revision = cached.as_ref().and_then(|it| it.probation.as_ref()?.review()).filter(|_| !is_watched());
+    let expects_warm = || context::with(|context| context.recompiles.is_some());
+    let revision = cached.as_ref().and_then(|it| it.probation.as_ref()?.review()).filter(|_| !expects_warm());
     let occasion = match (cached, revision) {
         (_, Some(revision)) => Occasion::Revised(revision),
         (Some(plan), None) => return Ok(plan),
-        (None, None) if is_watched() => Occasion::ExpectedWarm,
+        (None, None) if expects_warm() => Occasion::ExpectedWarm,
         (None, None) => Occasion::New,
     };
     let (plan, report) = runtime.compile(key, step(), trigger, occasion)?;

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Handle;
-use super::logs::Logs;
+use super::cursor::LogCursor;
 use super::progress::Progress;
-use super::results::Results;
+use super::results::NodeValues;
 use crate::runtime::{Execution, Outputs, Queued};
 use crate::types::Error;
 
@@ -24,10 +24,6 @@ impl StepOutputs {
     fn pairs(&self, numbers: &Range<usize>) -> impl Iterator<Item = (usize, usize)> {
         self.results[numbers.clone()].iter().map(|&result| result as usize).zip(numbers.clone())
     }
-
-    fn logs(&self) -> Option<Logs> {
-        self.nodes.first().map(|(node, _)| Logs::starting_at(node.at.log))
-    }
 }
 
 pub struct Promise {
@@ -40,17 +36,18 @@ impl Promise {
     /// What another thread has promised first stays that thread's. The nodes give up their operands when their last pin ends.
     pub fn new(outputs: StepOutputs) -> Promise {
         let progress = Arc::<Progress>::default();
-        if let Some(mut logs) = outputs.logs() {
-            for (handle, numbers) in &outputs.nodes {
-                let node = logs.node(handle.at);
-                if node.results.is_none() {
-                    let count = node.kind.results.len().max(1);
-                    let is_referenced = |result| node.references_to(result) > 0;
-                    let results = Results::promised(count, &progress, outputs.pairs(numbers), is_referenced);
-                    node.results = Some(results.into());
-                }
+        let mut cursor = LogCursor::default();
+        for (handle, numbers) in &outputs.nodes {
+            let node = cursor.node(handle.at);
+            if node.results.is_none() {
+                let count = node.kind.results.len().max(1);
+                let is_referenced = |result| node.references_to(result) > 0;
+                node.results = Some(
+                    NodeValues::promised(count, &progress, outputs.pairs(numbers), is_referenced).into(),
+                );
             }
         }
+        drop(cursor);
         Promise { outputs, progress }
     }
 
@@ -67,14 +64,14 @@ impl Promise {
 
     fn settle(&mut self, mut outcome: Result<&mut Outputs, &Arc<Error>>) {
         let promised = std::mem::take(&mut self.outputs);
-        let Some(mut logs) = promised.logs() else { return };
+        let mut cursor = LogCursor::default();
         for (handle, numbers) in &promised.nodes {
-            let (node, garbage) = logs.node_and_garbage(handle.at);
+            let (node, garbage) = cursor.node_and_garbage(handle.at);
             let outcome = outcome.as_deref_mut().map_err(|error| *error);
             let results = node.results.as_mut().expect("it has been promised");
             results.settle(&self.progress, promised.pairs(numbers), outcome, garbage);
         }
-        logs.release_all(promised.nodes.into_iter().map(|(handle, _)| handle.into_reference()));
+        cursor.release_all(promised.nodes.into_iter().map(|(handle, _)| handle.into_reference()));
     }
 }
 

@@ -8,55 +8,61 @@ use super::context::{self, Context, Scope};
 use super::kind::Operands;
 use super::recorder::{Pushed, parts_of};
 use super::results::Stored;
-use super::{Handle, Kind, List, Signature, Spares, frame, refuse_outside_its_body, step, stored};
+use super::{ExtraHandles, Handle, Kind, List, Signature, frame, refuse_outside_its_body, step, stored};
 use crate::backend::Producer;
 use crate::distributed::Request;
 use crate::ir::{Collective, Exchange, Op};
 use crate::types::{Error, Literal, Sharding, Site, Type};
 
+const MAX_SHARED_OPS: usize = 256;
+
 pub trait Handles<'a>: ExactSizeIterator<Item = &'a Handle> + Clone {}
 impl<'a, I: ExactSizeIterator<Item = &'a Handle> + Clone> Handles<'a> for I {}
 
-/// An op with one result.
+/// Where the kind of an op with one result comes from.
 #[derive(Clone, Copy)]
-pub enum Call<'a> {
+pub enum KindSource<'a> {
     Op(&'a Op),
     /// The operands are known to suit it.
     Kind(&'a Arc<Kind>),
-    /// A composite, which this thread may not have traced yet.
-    Composite(&'a Signature),
+    /// That of a composite or a layer, which this thread may not have traced yet.
+    Signature(&'a Signature),
 }
 
-/// The result, with as many more handles to it as `spares`. `None` if it is a composite that has not been traced.
+/// The result, with as many more handles to it as `extras`. `None` for a signature that has not been traced.
 #[track_caller]
 #[inline(always)]
-pub fn record<'a>(call: Call, operands: impl Handles<'a>, spares: u32) -> Option<(Handle, Spares)> {
+pub fn record<'a>(
+    source: KindSource,
+    operands: impl Handles<'a>,
+    extras: u32,
+) -> Option<(Handle, ExtraHandles)> {
     let site = Location::caller();
-    let mut problem = None;
     let pushed = context::with(|Context { kinds, recorder, .. }| {
-        let kind = match call {
-            Call::Op(op) => {
-                kinds.of_op(op, operands.clone().map(Handle::kind)).map_err(|it| problem = Some(it)).ok()?
-            }
-            Call::Kind(kind) => kind,
-            Call::Composite(signature) => kinds.of_composite(signature)?,
+        let kind = match source {
+            KindSource::Op(op) => Some(kinds.of_op(op, operands.clone().map(Handle::kind))?),
+            KindSource::Kind(kind) => Some(kind),
+            KindSource::Signature(signature) => kinds.of_signature(signature),
         };
-        Some(recorder.push(kind, operands, None, spares, site))
+        Ok(kind.map(|kind| recorder.push(kind, operands, None, extras, site)))
     });
-    checked(problem.map_or(Ok(()), Err));
-    Some(swept(pushed?))
+    Some(swept(checked(pushed)?))
 }
 
 /// An op with one result, which no tape is to hold.
 #[track_caller]
 pub fn record_op<'a>(op: &Op, operands: impl Handles<'a>) -> Handle {
-    record(Call::Op(op), operands, 0).expect("it is no composite").0
+    record(KindSource::Op(op), operands, 0).expect("it has no signature").0
 }
 
 impl Kind {
     /// The one that this thread's nodes of the op would have. The operands are known to suit it.
     #[track_caller]
     pub fn shared<'a>(op: &Op, operands: impl Operands<'a>) -> Arc<Kind> {
+        // The table counts its kinds, not their sizes, so it must not keep a whole backward pass.
+        if op.functions().iter().any(|function| function.body.len() > MAX_SHARED_OPS) {
+            return checked(Kind::new(op.clone(), operands)).into();
+        }
         checked(context::with(|context| context.kinds.of_op(op, operands).cloned()))
     }
 }
@@ -77,7 +83,7 @@ pub fn record_results<'a>(
     kind: &Arc<Kind>,
     operands: impl Iterator<Item = &'a Handle> + Clone,
 ) -> (Vec<Handle>, Option<List>) {
-    let is_tuple = !kind.results.is_empty();
+    let is_tuple = kind.has_parts();
     if !is_tuple && kind.op.is_tuple() && kind.op.result_type(0).is_none() {
         return (Vec::new(), None);
     }
@@ -195,12 +201,12 @@ pub fn checked<T>(outcome: Result<T, String>) -> T {
 
 #[track_caller]
 #[inline(always)]
-fn swept(Pushed { handle, spares, site, has_strayed, is_sweep_due }: Pushed) -> (Handle, Spares) {
+fn swept(Pushed { handle, extras, site, has_strayed, is_sweep_due }: Pushed) -> (Handle, ExtraHandles) {
     if has_strayed {
         frame::refuse_stray_tensor();
     }
     if is_sweep_due {
         step::sweep(site);
     }
-    (handle, spares)
+    (handle, extras)
 }

@@ -7,10 +7,10 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::logs::Logs;
+use super::cursor::LogCursor;
 use super::node::{Counts, IN_BODY, Log, Node, Reference, Work};
-use super::results::{Results, Stored};
-use super::{Handle, Kind, List, Spares};
+use super::results::{NodeValues, Stored};
+use super::{ExtraHandles, Handle, Kind, List};
 use crate::ir::Fingerprint;
 use crate::types::Site;
 
@@ -46,30 +46,29 @@ pub struct Recorder {
     pub(super) site: Option<Site>,
     pub(super) has_warned: bool,
     /// In recorded order.
-    pending: Vec<Listed>,
+    pending: Vec<PendingNode>,
     sweep_at: usize,
     log: OwnLog,
 }
 
 /// A node that was pending. Being listed does not keep it alive, so its clock tells it from a later one in its place.
 #[derive(Clone, Copy)]
-pub struct Listed {
+pub struct PendingNode {
     pub at: Reference,
     pub clock: u64,
 }
 
-impl Listed {
+impl PendingNode {
     /// The node, if it is still in use and pending.
     #[inline]
-    pub fn pending<'a>(&self, logs: &'a mut Logs) -> Option<&'a mut Node> {
-        let node = logs.lock(self.at.log).get(self.at.index)?;
-        (node.clock == self.clock && node.references > 0 && node.is_pending()).then_some(node)
+    pub fn pending<'a>(&self, cursor: &'a mut LogCursor) -> Option<&'a mut Node> {
+        let node = cursor.lock(self.at.log).get(self.at.index)?;
+        (node.clock == self.clock && node.references > 0 && node.results.is_none()).then_some(node)
     }
 
-    pub fn any_is_pending(nodes: &[Listed]) -> bool {
-        let Some(first) = nodes.first() else { return false };
-        let mut logs = Logs::starting_at(first.at.log);
-        nodes.iter().any(|node| node.pending(&mut logs).is_some())
+    pub fn any_is_pending(nodes: &[PendingNode]) -> bool {
+        let mut cursor = LogCursor::default();
+        nodes.iter().any(|node| node.pending(&mut cursor).is_some())
     }
 }
 
@@ -96,7 +95,7 @@ impl Drop for OwnLog {
 /// A new node, and what its recorder must see to once the context is free again.
 pub(super) struct Pushed {
     pub handle: Handle,
-    pub spares: Spares,
+    pub extras: ExtraHandles,
     pub site: Site,
     /// It reads a tensor of a body, but is not in one.
     pub has_strayed: bool,
@@ -117,22 +116,22 @@ impl Recorder {
         kind: &Arc<Kind>,
         operands: impl Iterator<Item = &'a Handle> + Clone,
         scalar: Option<u64>,
-        spares: u32,
+        extras: u32,
         site: Site,
     ) -> Pushed {
         let log = self.log.get();
         let site = self.site.unwrap_or(site);
-        let mut logs = Logs::starting_at(log);
+        let mut cursor = LogCursor::starting_at(log);
         let mut clock = self.clock;
         let mut count = 0;
         operands.clone().for_each(|&Handle { at, .. }| {
-            let operand = logs.node(at);
+            let operand = cursor.node(at);
             operand.count(at.part);
             clock = clock.max(operand.clock);
             count += 1;
         });
         clock += 1;
-        let (at, node) = logs.lock(log).insert(kind, site, clock);
+        let (at, node) = cursor.lock(log).insert(kind, site, clock);
         // They are written in place, because moving what was just written piece by piece stalls the processor.
         let blank = || scalar.map_or_else(|| Work::Op(SmallVec::new()), Work::Scalar);
         if let Work::Op(own) = node.work.get_or_insert_with(blank) {
@@ -140,18 +139,18 @@ impl Recorder {
             operands.for_each(|operand| own.push(operand.at));
         }
         let handle = Handle::new(at, node);
-        let spares = Spares::new(&handle, node, spares);
-        drop(logs);
+        let extras = ExtraHandles::new(&handle, node, extras);
+        drop(cursor);
 
         let has_strayed = self.frame.is_none() && clock >= IN_BODY;
         // The caller refuses such a node, which must leave no trace here.
         if !has_strayed {
             self.clock = clock;
-            self.pending.extend(self.frame.is_none().then_some(Listed { at, clock }));
+            self.pending.extend(self.frame.is_none().then_some(PendingNode { at, clock }));
         }
         Pushed {
             handle,
-            spares,
+            extras,
             site,
             has_strayed,
             is_sweep_due: self.pending.len() >= self.sweep_at.max(FIRST_SWEEP),
@@ -160,7 +159,7 @@ impl Recorder {
 
     /// A node that has its value.
     pub(super) fn push_data(&mut self, kind: &Arc<Kind>, stored: Stored, clock: u64, site: Site) -> Handle {
-        let results = Box::new(Results::of_data(stored));
+        let results = Box::new(NodeValues::of_data(stored));
         let mut log = self.log.get().lock();
         let (at, node) = log.insert(kind, self.site.unwrap_or(site), clock);
         node.results = Some(results);
@@ -169,19 +168,24 @@ impl Recorder {
 
     /// Forgets the nodes that were dropped or evaluated, and returns whether `limit` or more are left.
     pub(super) fn sweep(&mut self, limit: usize) -> bool {
-        let mut logs = Logs::starting_at(self.log.get());
-        self.pending.retain(|node| node.pending(&mut logs).is_some());
+        let mut cursor = LogCursor::starting_at(self.log.get());
+        self.pending.retain(|node| node.pending(&mut cursor).is_some());
         let len = self.pending.len();
         self.sweep_at = (2 * len).min(limit.max(len + len / 8));
         len >= limit
     }
 
+    /// Some may have been dropped or evaluated since.
+    pub fn pending_count(&self) -> usize {
+        self.pending.len()
+    }
+
     pub(super) fn is_long(&self) -> bool {
-        self.pending.len() > FIRST_SWEEP
+        self.pending_count() > FIRST_SWEEP
     }
 
     /// In recorded order. With a `limit`, recording as much again needs no sweep.
-    pub(super) fn take_pending(&mut self, limit: Option<usize>) -> Vec<Listed> {
+    pub(super) fn take_pending(&mut self, limit: Option<usize>) -> Vec<PendingNode> {
         let len = self.pending.len();
         self.sweep_at = limit.map_or(self.sweep_at, |limit| limit.min(2 * len));
         std::mem::replace(&mut self.pending, Vec::with_capacity(len))
@@ -191,8 +195,8 @@ impl Recorder {
 /// A handle to each separate result of a new tuple, and one to the listed ones.
 pub(super) fn parts_of(tuple: &Handle) -> (Vec<Handle>, Option<List>) {
     let kind = tuple.kind();
-    let results = vec![0; kind.results.len()];
-    let counts = Counts { list: 0, results, unreferenced: Vec::new(), inputs: Vec::new() };
+    let results = std::iter::repeat_n(0, kind.results.len()).collect();
+    let counts = Counts { list: 0, results, unreferenced: SmallVec::new(), inputs: SmallVec::new() };
     tuple.with_node(|node| {
         node.counts = Some(counts.into());
         let mut handle = |part| Handle::new(Reference { part, ..tuple.at }, node);

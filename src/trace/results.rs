@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use smallvec::{SmallVec, smallvec};
 
+use super::parts::Parts;
 use super::progress::Progress;
 use crate::backend::Producer;
 use crate::ir::Id;
@@ -32,13 +33,13 @@ impl Stored {
 }
 
 /// An update may have a hundred thousand results, so all that they share is held once.
-pub struct Results {
-    slots: SmallVec<[Slot; 1]>,
-    /// How many slots are pending.
+pub struct NodeValues {
+    states: Parts<ResultState>,
+    /// How many are pending.
     pending: usize,
     /// Of the step that has taken the node on, until it has been queued.
     progress: Option<Arc<Progress>>,
-    /// Only if one of the slots has been a row.
+    /// Only if a result has been a row.
     pub rows: Option<Rows>,
     pub verdict: Option<Arc<Verdict>>,
     /// Where that step left them.
@@ -46,7 +47,7 @@ pub struct Results {
 }
 
 #[derive(Clone)]
-pub enum Slot {
+pub enum ResultState {
     /// The step did not store it, as only its own ops read it. Another thread may be about to compute one of those too.
     Pending,
     /// It will be the step's output with this number.
@@ -64,15 +65,15 @@ pub enum Slot {
 #[derive(Default)]
 pub struct Garbage {
     #[expect(clippy::vec_box, reason = "they come boxed")]
-    results: Vec<Box<Results>>,
-    slots: Vec<Slot>,
+    results: Vec<Box<NodeValues>>,
+    states: Vec<ResultState>,
     rows: Vec<(Rows, Vec<RowOf>)>,
 }
 
-impl Results {
-    pub fn of_data(stored: Stored) -> Results {
-        let slots = smallvec![Slot::Own(Arc::new(stored.into()))];
-        Results { slots, pending: 0, progress: None, rows: None, verdict: None, place: None }
+impl NodeValues {
+    pub fn of_data(stored: Stored) -> NodeValues {
+        let states = Parts::from_iter([ResultState::Own(Arc::new(stored.into()))]);
+        NodeValues { states, pending: 0, progress: None, rows: None, verdict: None, place: None }
     }
 
     /// `outputs` pairs each result that the step will store with its number there, in order.
@@ -81,19 +82,26 @@ impl Results {
         progress: &Arc<Progress>,
         outputs: impl Iterator<Item = (usize, usize)>,
         is_referenced: impl Fn(usize) -> bool,
-    ) -> Results {
+    ) -> NodeValues {
         let mut outputs = outputs.peekable();
         let mut pending = 0;
-        let slot = |result| match outputs.next_if(|&(stored, _)| stored == result) {
-            _ if !is_referenced(result) => Slot::Released,
-            Some((_, number)) => Slot::Running(number as u32),
+        let state = |result| match outputs.next_if(|&(stored, _)| stored == result) {
+            _ if !is_referenced(result) => ResultState::Released,
+            Some((_, number)) => ResultState::Running(number as u32),
             None => {
                 pending += 1;
-                Slot::Pending
+                ResultState::Pending
             }
         };
-        let slots = Vec::from_iter((0..count).map(slot)).into();
-        Results { slots, pending, progress: Some(progress.clone()), rows: None, verdict: None, place: None }
+        let states = (0..count).map(state).collect();
+        NodeValues {
+            states,
+            pending,
+            progress: Some(progress.clone()),
+            rows: None,
+            verdict: None,
+            place: None,
+        }
     }
 
     /// Ends what `step` has promised. The first value stands, since another thread may have read it.
@@ -108,8 +116,13 @@ impl Results {
         let outputs = match outcome {
             Ok(outputs) => outputs,
             Err(error) => {
-                for slot in self.slots.iter_mut().filter(|slot| is_own && matches!(slot, Slot::Running(_))) {
-                    *slot = Slot::Own(Arc::new(Stored::Failed(error.clone()).into()));
+                for state in self
+                    .states
+                    .values_mut()
+                    .iter_mut()
+                    .filter(|state| is_own && matches!(state, ResultState::Running(_)))
+                {
+                    *state = ResultState::Own(Arc::new(Stored::Failed(error.clone()).into()));
                 }
                 return;
             }
@@ -117,16 +130,18 @@ impl Results {
         let mut has_rows = false;
         let mut unwanted_rows = Vec::new();
         for (result, number) in promised {
-            let slot = &mut self.slots[result];
-            let is_wanted = is_own && matches!(slot, Slot::Running(_));
-            match outputs.take(number) {
-                Output::Row(row) if is_wanted => {
-                    *slot = Slot::Row(row, outputs.value(number));
+            // Another step's results may have shrunk.
+            let state =
+                is_own.then(|| &mut self.states[result]).filter(|it| matches!(it, ResultState::Running(_)));
+            let value = outputs.value(number);
+            match (outputs.take(number), state) {
+                (Output::Row(row), Some(state)) => {
+                    *state = ResultState::Row(row, value);
                     has_rows = true;
                 }
-                Output::Row(row) => unwanted_rows.push(row),
-                Output::Whole(buffer) if is_wanted => *slot = Slot::Whole(buffer, outputs.value(number)),
-                Output::Whole(buffer) => garbage.slots.push(Slot::Whole(buffer, outputs.value(number))),
+                (Output::Row(row), None) => unwanted_rows.push(row),
+                (Output::Whole(buffer), Some(state)) => *state = ResultState::Whole(buffer, value),
+                (Output::Whole(buffer), None) => garbage.states.push(ResultState::Whole(buffer, value)),
             }
         }
         garbage.add_rows(Some(&outputs.rows), unwanted_rows);
@@ -142,13 +157,13 @@ impl Results {
     }
 
     #[inline]
-    pub fn slot(&self, result: usize) -> &Slot {
-        &self.slots[result]
+    pub fn state(&self, result: usize) -> &ResultState {
+        &self.states[result]
     }
 
     #[inline]
     pub fn is_pending(&self, result: usize) -> bool {
-        matches!(self.slots[result], Slot::Pending)
+        matches!(self.states[result], ResultState::Pending)
     }
 
     #[inline]
@@ -156,55 +171,75 @@ impl Results {
         self.pending > 0
     }
 
+    pub fn is_settled(&self) -> bool {
+        self.pending == 0 && self.progress.is_none()
+    }
+
+    /// All other results have been released. Rows get buffers, so that the step's other stacks can go.
+    pub fn shrink_to(&mut self, kept: &[u32], garbage: &mut Garbage) {
+        self.states.shrink_to(kept);
+        for &result in kept {
+            if matches!(self.states[result as usize], ResultState::Row(..)) {
+                drop(self.on_its_own(result as usize));
+            }
+        }
+        garbage.rows.extend(self.rows.take().map(|stacks| (stacks, Vec::new())));
+    }
+
     /// The result, which from now on is kept on its own. If it is still running, the step and its number there instead.
     pub fn on_its_own(&mut self, result: usize) -> Result<SharedStored, (Arc<Progress>, usize)> {
-        let (buffer, value) = match &self.slots[result] {
-            Slot::Own(stored) => return Ok(stored.clone()),
-            Slot::Running(number) => return Err((self.progress.clone().expect("it runs"), *number as usize)),
-            Slot::Row(row, value) => (self.rows.as_ref().expect("it has a row").take(*row), *value),
-            Slot::Whole(buffer, value) => (buffer.clone(), *value),
-            Slot::Pending | Slot::Released => unreachable!("the result has been evaluated, and has a handle"),
+        let (buffer, value) = match &self.states[result] {
+            ResultState::Own(stored) => return Ok(stored.clone()),
+            ResultState::Running(number) => {
+                return Err((self.progress.clone().expect("it runs"), *number as usize));
+            }
+            ResultState::Row(row, value) => (self.rows.as_ref().expect("it has a row").take(*row), *value),
+            ResultState::Whole(buffer, value) => (buffer.clone(), *value),
+            ResultState::Pending | ResultState::Released => {
+                unreachable!("the result has been evaluated, and has a handle")
+            }
         };
         let suspect = self.verdict.clone().map(|verdict| Suspect { verdict, value });
         let stored = SharedStored::new(Stored::Device(smallvec![buffer], suspect).into());
-        self.slots[result] = Slot::Own(stored.clone());
+        self.states[result] = ResultState::Own(stored.clone());
         Ok(stored)
     }
 
     /// Gives a result the value that another thread has computed apart, unless it has one by now.
     pub fn offer(&mut self, result: usize, stored: &SharedStored) {
-        if let running @ Slot::Running(_) = &mut self.slots[result] {
-            *running = Slot::Own(stored.clone());
+        if let running @ ResultState::Running(_) = &mut self.states[result] {
+            *running = ResultState::Own(stored.clone());
         }
     }
 
     pub fn release(&mut self, results: impl Iterator<Item = usize>, garbage: &mut Garbage) {
         let mut rows = Vec::new();
         for result in results {
-            match std::mem::replace(&mut self.slots[result], Slot::Released) {
-                Slot::Pending => self.pending -= 1,
-                Slot::Row(row, _) => rows.push(row),
-                Slot::Running(_) | Slot::Released => {}
-                stored => garbage.slots.push(stored),
+            match std::mem::replace(&mut self.states[result], ResultState::Released) {
+                ResultState::Pending => self.pending -= 1,
+                ResultState::Row(row, _) => rows.push(row),
+                ResultState::Running(_) | ResultState::Released => {}
+                stored => garbage.states.push(stored),
             }
         }
         garbage.add_rows(self.rows.as_ref(), rows);
     }
 }
 
-impl Drop for Results {
+impl Drop for NodeValues {
     fn drop(&mut self) {
         if let Some(rows) = &mut self.rows
             && !rows.is_sole_holder()
         {
-            let row = |slot: &Slot| if let Slot::Row(row, _) = slot { Some(*row) } else { None };
-            rows.release_all(&Vec::from_iter(self.slots.iter().filter_map(row)));
+            let row =
+                |state: &ResultState| if let ResultState::Row(row, _) = state { Some(*row) } else { None };
+            rows.release_all(&Vec::from_iter(self.states.values().iter().filter_map(row)));
         }
     }
 }
 
 impl Garbage {
-    pub fn add_results(&mut self, results: Box<Results>) {
+    pub fn add_results(&mut self, results: Box<NodeValues>) {
         self.results.push(results);
     }
 

@@ -7,6 +7,7 @@
 //! Arrays are numbered as they are met. A step's key holds only those numbers and its ops' keys, so it is the same whether its inputs
 //! are nodes of their own or the results of an earlier update.
 
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -15,26 +16,25 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustc_hash::FxHashMap;
 
 use super::Handle;
-use super::logs::{Logs, Releases};
-use super::node::{Node, Reference};
+use super::cursor::{LogCursor, Releases};
+use super::node::{Node, Reference, Visit};
 use super::promise::StepOutputs;
-use super::recorder::Listed;
+use super::recorder::PendingNode;
 use crate::ir::{Fingerprint, Op};
 use crate::types::{Sharding, Site};
 
-/// A node that the snapshot has pinned.
+/// A node that the snapshot has pinned: an op of the step, or a node that gives inputs.
 pub(super) struct Entry {
     pub at: Reference,
-    /// The number of its first array. A stored node's arrays have theirs in [`Input`] instead.
-    pub first: u32,
-    /// How many arrays it gives: none if it is stored.
-    pub arrays: u32,
+    /// The numbers of its arrays. For a node that gives inputs, they are in [`Input`] instead.
+    pub numbers: Range<u32>,
     /// Where its operands start in the snapshot's code.
     start: u32,
     /// The references to a tuple's list from outside the step, and the first result that is in the list.
     list_references: u32,
     first_listed: u32,
-    pub is_tuple: bool,
+    pub is_op: bool,
+    is_tuple: bool,
     depends_on_input: bool,
 }
 
@@ -53,17 +53,17 @@ pub struct Snapshot {
     code: Vec<u32>,
     /// For each array, the references to it that the step does not account for.
     outside: Vec<u32>,
-    /// Tells this snapshot's places from those of other threads. Never 0.
-    stamp: u32,
-    /// The entries of the nodes that another thread's snapshot had reached first.
-    contested: FxHashMap<Reference, usize>,
-    /// The inputs that are results of such nodes.
-    contested_inputs: FxHashMap<(usize, usize), usize>,
+    stamp: Option<NonZeroU32>,
+    /// The entries that are not noted in their nodes, which another thread's snapshot had reached first. A tuple that another thread has
+    /// stored only in part may have two: one as an op, for the flag `true`, and one that gives inputs.
+    contested: FxHashMap<(Reference, bool), usize>,
+    /// The positions of the inputs for which a tuple has no hint, by entry and result.
+    unhinted_inputs: FxHashMap<(usize, usize), usize>,
     pub(super) inputs: Vec<Input>,
     /// The number of each output.
     pub(super) outputs: Vec<u32>,
     /// Each entry that gives outputs, with their positions.
-    givers: Vec<(usize, Range<usize>)>,
+    output_nodes: Vec<(usize, Range<usize>)>,
     collectives: Vec<usize>,
     /// The positions of the inputs that something can read after the step.
     pub(super) kept_inputs: Vec<u32>,
@@ -91,134 +91,150 @@ struct Scratch {
 impl Snapshot {
     /// `nodes` are in recorded order. Each array that is still in use becomes an output, except that a view stays
     /// pending, to be recomputed at no cost, unless `wanted` asks for it. Quantized weights stay pending even then.
-    pub fn of(nodes: &[Listed], wanted: impl Fn(Reference) -> bool) -> Snapshot {
+    pub fn of(nodes: &[PendingNode], wanted: impl Fn(Reference) -> bool) -> Snapshot {
         let mut snapshot = Snapshot::default();
-        let Some(first) = nodes.first() else { return snapshot };
-        snapshot.stamp = STAMPS.fetch_add(1, Relaxed) | 1 << 31;
+        snapshot.stamp = NonZeroU32::new(STAMPS.fetch_add(1, Relaxed) | 1 << 31);
         // Room for a training step, which growing would copy several times. Pages that stay unused cost nothing.
         snapshot.entries.reserve(2 * nodes.len());
         snapshot.code.reserve(24 * nodes.len());
         snapshot.outside.reserve(12 * nodes.len());
         snapshot.inputs.reserve(4 * nodes.len());
-        let mut logs = Logs::starting_at(first.at.log);
+        let mut cursor = LogCursor::default();
         let mut scratch = Scratch::default();
-        for listed in nodes {
-            let Some(node) = listed.pending(&mut logs) else { continue };
+        for pending in nodes {
+            let Some(node) = pending.pending(&mut cursor) else { continue };
             node.pins += 1;
-            scratch.stack.push(listed.at);
+            scratch.stack.push(pending.at);
             while let Some(at) = scratch.stack.pop() {
-                snapshot.visit(at, &mut logs, &mut scratch);
+                snapshot.visit(at, &mut cursor, &mut scratch);
             }
         }
-        snapshot.find_boundary(&mut logs, wanted);
+        snapshot.find_boundary(&mut cursor, wanted);
         snapshot
     }
 
-    #[inline]
-    fn find(&self, at: Reference, node: &Node) -> Option<usize> {
-        match node.place {
-            [stamp, index] if stamp == self.stamp => Some(index as usize),
+    #[inline(always)]
+    fn own_visit(&self, node: &Node) -> Option<usize> {
+        node.visit.filter(|visit| Some(visit.stamp) == self.stamp).map(|visit| visit.entry as usize)
+    }
+
+    /// The node's entry as an op, or else as one that gives inputs.
+    #[inline(always)]
+    fn find(&self, at: Reference, node: &Node, is_op: bool) -> Option<usize> {
+        match self.own_visit(node) {
+            Some(index) if self.entries[index].is_op == is_op => Some(index),
             _ if self.contested.is_empty() => None,
-            _ => self.contested.get(&at.whole()).copied(),
+            _ => self.contested.get(&(at.whole(), is_op)).copied(),
         }
     }
 
-    /// Adds a pinned node, or puts it back on the stack below the operands that must come first.
-    #[inline]
-    fn visit(&mut self, at: Reference, logs: &mut Logs, Scratch { stack, operands }: &mut Scratch) {
-        let node = logs.node(at);
-        if self.find(at, node).is_some() {
-            node.pins -= 1;
-            return;
+    /// The entry that gives an operand, or `None` if that is an op which has yet to be visited.
+    #[inline(always)]
+    fn entry_for(&mut self, operand: Reference, node: &mut Node) -> Option<usize> {
+        // Another thread may have evaluated it since it was visited.
+        if let Some(index) = self.find(operand, node, true) {
+            return Some(index);
         }
-        if node.work.is_none() {
-            self.push_stored(at, node);
+        if node.is_pending(operand.part) {
+            return None;
+        }
+        Some(self.find(operand, node, false).unwrap_or_else(|| self.push_source_of_inputs(operand, node)))
+    }
+
+    /// Adds a pinned op, or puts it back on the stack below the operands that must come first.
+    #[inline]
+    fn visit(&mut self, at: Reference, cursor: &mut LogCursor, Scratch { stack, operands }: &mut Scratch) {
+        let node = cursor.node(at);
+        if self.find(at, node, true).is_some() {
+            node.pins -= 1;
             return;
         }
         operands.clear();
         operands.extend(node.operands().iter().map(|&operand| (operand, 0)));
         for position in 0..operands.len() {
             let (operand, entry) = &mut operands[position];
-            let node = logs.node(*operand);
-            *entry = match self.find(*operand, node) {
-                Some(index) => index,
-                None if node.is_pending() => {
-                    stack.push(at);
-                    for &(operand, _) in operands[position..].iter().rev() {
-                        let node = logs.node(operand);
-                        if node.is_pending() && self.find(operand, node).is_none() {
-                            node.pins += 1;
-                            stack.push(operand.whole());
-                        }
+            let Some(index) = self.entry_for(*operand, cursor.node(*operand)) else {
+                stack.push(at);
+                for &(operand, _) in operands[position..].iter().rev() {
+                    let node = cursor.node(operand);
+                    if node.is_pending(operand.part) && self.find(operand, node, true).is_none() {
+                        node.pins += 1;
+                        stack.push(operand.whole());
                     }
-                    return;
                 }
-                None => {
-                    node.pins += 1;
-                    self.push_stored(*operand, node)
-                }
+                return;
             };
+            *entry = index;
         }
 
         let start = self.code.len() as u32;
         let mut depends_on_input = false;
         for &(operand, index) in operands.iter() {
             depends_on_input |= self.entries[index].depends_on_input;
-            self.describe_operand(operand, index, logs);
+            match operand.part {
+                Reference::LIST => self.describe_list(index, cursor.node(operand)),
+                _ => self.describe_array(index, operand, cursor),
+            }
         }
-        self.push_op(at, logs.node(at), start, depends_on_input);
+        self.push_op(at, cursor.node(at), start, depends_on_input);
     }
 
-    /// Adds its numbers to the code. `index` is that of its entry.
+    /// Adds an operand's number to the code. `index` is that of its entry.
     #[inline(always)]
-    fn describe_operand(&mut self, operand: Reference, index: usize, logs: &mut Logs) {
+    fn describe_array(&mut self, index: usize, operand: Reference, cursor: &mut LogCursor) {
+        let entry = &self.entries[index];
+        let number = if !entry.numbers.is_empty() {
+            entry.numbers.start + operand.result() as u32
+        } else if entry.is_tuple {
+            self.input_from_tuple(index, cursor.node(operand), operand.result())
+        } else {
+            let number = self.push_input(index, 0, cursor.node(operand).references);
+            self.entries[index].numbers = number..number + 1;
+            number
+        };
+        self.code.push(number);
+        self.outside[number as usize] = self.outside[number as usize].saturating_sub(1);
+    }
+
+    fn describe_list(&mut self, index: usize, node: &mut Node) {
         let entry = &mut self.entries[index];
-        if operand.part != Reference::LIST {
-            let number = match entry.arrays {
-                0 => self.number_of_input(index, logs.node(operand), operand.result()),
-                _ => entry.first + operand.result() as u32,
-            };
-            self.code.push(number);
-            self.outside[number as usize] = self.outside[number as usize].saturating_sub(1);
-            return;
-        }
         entry.list_references -= 1;
-        if entry.arrays > 0 {
-            return self.code.extend(entry.first + entry.first_listed..entry.first + entry.arrays);
+        if entry.is_op {
+            return self.code.extend(entry.numbers.start + entry.first_listed..entry.numbers.end);
         }
-        let node = logs.node(operand);
         let listed = node.kind.first_listed..node.kind.results.len();
         for result in listed {
-            let number = self.number_of_input(index, node, result);
+            let number = self.input_from_tuple(index, node, result);
             self.code.push(number);
         }
     }
 
-    /// An array of the stored node whose entry is at `index` becomes an input when it is first read.
+    /// The number of a stored tuple's result, which becomes an input when it is first read.
     #[inline(always)]
-    fn number_of_input(&mut self, index: usize, node: &mut Node, result: usize) -> u32 {
+    fn input_from_tuple(&mut self, index: usize, node: &mut Node, result: usize) -> u32 {
+        let has_hints = self.own_visit(node) == Some(index);
+        let counts = node.counts.as_mut().expect("it is a tuple");
         let new = self.inputs.len();
-        let is_it = |input: &Input| input.entry as usize == index && input.result as usize == result;
-        let (position, references) = match &mut node.counts {
-            None if self.entries[index].first != u32::MAX => return self.entries[index].first,
-            None => {
-                self.entries[index].first = self.outside.len() as u32;
-                (new, node.references)
-            }
-            Some(counts) if node.place[0] != self.stamp => {
-                (*self.contested_inputs.entry((index, result)).or_insert(new), counts.results[result])
-            }
-            Some(counts) => {
-                let hint = &mut counts.inputs[result];
+        let position = match counts.inputs.get_mut(result).filter(|_| has_hints) {
+            Some(hint) => {
+                let is_it = |input: &Input| input.entry as usize == index && input.result as usize == result;
                 if !self.inputs.get(*hint as usize).is_some_and(is_it) {
                     *hint = new as u32;
                 }
-                (*hint as usize, counts.results[result])
+                *hint as usize
             }
+            None => *self.unhinted_inputs.entry((index, result)).or_insert(new),
         };
         if position < new {
-            return self.inputs[position].number;
+            self.inputs[position].number
+        } else {
+            self.push_input(index, result, counts.results[result])
         }
+    }
+
+    /// Returns its number.
+    #[inline(always)]
+    fn push_input(&mut self, index: usize, result: usize, references: u32) -> u32 {
         let number = self.outside.len() as u32;
         self.outside.push(references);
         self.inputs.push(Input { entry: index as u32, result: result as u32, number });
@@ -230,51 +246,60 @@ impl Snapshot {
     fn push_op(&mut self, at: Reference, node: &mut Node, start: u32, depends_on_input: bool) {
         let [a, b, c, d] = bytemuck::cast(node.kind.key.0);
         self.code.extend_from_slice(&[self.code.len() as u32 - start, a, b, c, d]);
-        self.scalars.extend(node.scalar());
-        self.check_sites.extend(node.kind.has_checks.then_some(node.site));
+        if let Some(bits) = node.scalar() {
+            self.scalars.push(bits);
+        }
+        if node.kind.has_checks {
+            self.check_sites.push(node.site);
+        }
         let is_collective = node.kind.op.is_collective();
-        self.collectives.extend(is_collective.then_some(self.entries.len()));
+        if is_collective {
+            self.collectives.push(self.entries.len());
+        }
         let first = self.outside.len() as u32;
         match &node.counts {
-            Some(counts) => self.outside.extend_from_slice(&counts.results),
+            Some(counts) => self.outside.extend_from_slice(counts.results.values()),
             // The queue of collectives refers to each until it runs.
             None => self.outside.push(node.references.saturating_sub(is_collective.into())),
         }
-        let arrays = self.outside.len() as u32 - first;
-        let depends_on_input = depends_on_input || is_collective;
-        let entry = Entry { first, arrays, start, depends_on_input, ..self.place(at, node) };
+        // A tuple that another thread has stored cannot be stored again, so computing it apart would gain nothing.
+        let depends_on_input = depends_on_input || is_collective || node.results.is_some();
+        let numbers = first..self.outside.len() as u32;
+        let entry = Entry { numbers, start, depends_on_input, ..self.next_entry(at, node, true) };
         self.entries.push(entry);
     }
 
-    /// Returns the index of its entry.
-    fn push_stored(&mut self, at: Reference, node: &mut Node) -> usize {
-        if let Some(counts) = &mut node.counts {
-            counts.inputs.resize(counts.results.len(), 0);
+    /// Pins a stored node, and returns the index of its entry.
+    fn push_source_of_inputs(&mut self, at: Reference, node: &mut Node) -> usize {
+        node.pins += 1;
+        if let Some(counts) = node.counts.as_mut().filter(|counts| !counts.results.has_shrunk()) {
+            counts.inputs.resize(counts.results.values().len(), 0);
         }
-        let entry = self.place(at, node);
+        let entry = self.next_entry(at, node, false);
         self.entries.push(entry);
         self.entries.len() - 1
     }
 
-    /// Notes that the node is about to be the next entry, and gives the one that it has if it is stored.
+    /// Notes that the node is about to be the next entry, and gives that with no numbers yet.
     #[inline(always)]
-    fn place(&mut self, at: Reference, node: &mut Node) -> Entry {
+    fn next_entry(&mut self, at: Reference, node: &mut Node, is_op: bool) -> Entry {
         let at = at.whole();
-        if node.place[0] == 0 {
-            node.place = [self.stamp, self.entries.len() as u32];
-        } else {
-            self.contested.insert(at, self.entries.len());
+        match (node.visit, self.stamp) {
+            (None, Some(stamp)) => node.visit = Some(Visit { stamp, entry: self.entries.len() as u32 }),
+            _ => _ = self.contested.insert((at, is_op), self.entries.len()),
         }
         let (list_references, first_listed) =
             node.counts.as_ref().map_or((0, 0), |counts| (counts.list, node.kind.first_listed as u32));
+        let start = self.code.len() as u32;
+        let is_tuple = node.counts.is_some();
         Entry {
             at,
-            first: u32::MAX,
-            arrays: 0,
-            start: self.code.len() as u32,
+            numbers: 0..0,
+            start,
             list_references,
             first_listed,
-            is_tuple: node.counts.is_some(),
+            is_op,
+            is_tuple,
             depends_on_input: true,
         }
     }
@@ -294,32 +319,37 @@ impl Snapshot {
         self.outside[number as usize] > 0 || (entry.list_references > 0 && result >= entry.first_listed)
     }
 
-    fn find_boundary(&mut self, logs: &mut Logs, wanted: impl Fn(Reference) -> bool) {
-        let mut givers = Vec::new();
+    /// The numbers of an op's arrays that are in use.
+    #[inline]
+    fn outputs_of(&self, entry: &Entry) -> impl Iterator<Item = u32> {
+        entry.numbers.clone().filter(|&number| self.is_in_use(entry, number - entry.numbers.start, number))
+    }
+
+    fn find_boundary(&mut self, cursor: &mut LogCursor, wanted: impl Fn(Reference) -> bool) {
+        let mut output_nodes = Vec::new();
         for index in (0..self.entries.len()).rev() {
             let entry = &self.entries[index];
-            if !(0..entry.arrays).any(|result| self.is_in_use(entry, result, entry.first + result)) {
+            if !entry.is_op || self.outputs_of(entry).next().is_none() {
                 continue;
             }
-            let op = &logs.node(entry.at).kind.op;
+            let op = &cursor.node(entry.at).kind.op;
             let (is_view, is_quantized) = (op.is_view(), op.dequantizes().is_some());
-            if is_quantized || (is_view && !wanted(entry.at) && !is_only_use_of_result(entry.at, logs)) {
+            if is_quantized || (is_view && !wanted(entry.at) && !is_only_use_of_result(entry.at, cursor)) {
                 // What a view reads is in use for as long as that is pending.
                 for place in self.operand_places(index) {
                     self.outside[self.code[place] as usize] += 1;
                 }
             } else {
-                givers.push(index);
+                output_nodes.push(index);
             }
         }
         let mut outputs = Vec::new();
-        for &index in givers.iter().rev() {
+        for &index in output_nodes.iter().rev() {
             let entry = &self.entries[index];
             let start = outputs.len();
-            let numbers = entry.first..entry.first + entry.arrays;
-            outputs.reserve(numbers.len());
-            outputs.extend(numbers.filter(|&number| self.is_in_use(entry, number - entry.first, number)));
-            self.givers.push((index, start..outputs.len()));
+            outputs.reserve(entry.numbers.len());
+            outputs.extend(self.outputs_of(entry));
+            self.output_nodes.push((index, start..outputs.len()));
         }
         self.outputs = outputs;
 
@@ -352,18 +382,18 @@ impl Snapshot {
     }
 
     /// The nodes that give outputs.
-    pub fn givers(&self) -> Vec<Handle> {
-        self.handles_to_entries(self.givers.iter().map(|(index, _)| *index))
+    pub fn output_nodes(&self) -> Vec<Handle> {
+        self.handles_to_entries(self.output_nodes.iter().map(|(index, _)| *index))
     }
 
     pub fn step_outputs(&self) -> StepOutputs {
         let mut results = Vec::with_capacity(self.outputs.len());
-        for (index, positions) in &self.givers {
-            let first = self.entries[*index].first;
+        for (index, positions) in &self.output_nodes {
+            let first = self.entries[*index].numbers.start;
             results.extend(self.outputs[positions.clone()].iter().map(|number| number - first));
         }
-        let positions = self.givers.iter().map(|(_, positions)| positions.clone());
-        StepOutputs { nodes: self.givers().into_iter().zip(positions).collect(), results }
+        let positions = self.output_nodes.iter().map(|(_, positions)| positions.clone());
+        StepOutputs { nodes: self.output_nodes().into_iter().zip(positions).collect(), results }
     }
 
     pub fn collectives(&self) -> Vec<Handle> {
@@ -376,42 +406,39 @@ impl Snapshot {
 
     /// The nodes that give outputs and depend on no input, such as random data made before a loop, if there are others too.
     pub fn initial_values(&self) -> Vec<Handle> {
-        let givers = self.givers.iter().map(|(index, _)| *index);
-        let initial = Vec::from_iter(givers.filter(|&index| !self.entries[index].depends_on_input));
-        let has_both = (1..self.givers.len() + self.collectives.len()).contains(&initial.len());
+        let output_nodes = self.output_nodes.iter().map(|(index, _)| *index);
+        let initial = Vec::from_iter(output_nodes.filter(|&index| !self.entries[index].depends_on_input));
+        let has_both = (1..self.output_nodes.len() + self.collectives.len()).contains(&initial.len());
         if has_both { self.handles_to_entries(initial.into_iter()) } else { Vec::new() }
     }
 }
 
 /// Their nodes are pinned.
 fn handles_to(parts: impl Iterator<Item = Reference>) -> Vec<Handle> {
-    let mut parts = parts.peekable();
-    let Some(first) = parts.peek() else { return Vec::new() };
-    let mut logs = Logs::starting_at(first.log);
-    parts.map(|at| Handle::new(at, logs.node(at))).collect()
+    let mut cursor = LogCursor::default();
+    parts.map(|at| Handle::new(at, cursor.node(at))).collect()
 }
 
 /// Whether the node reshapes a new value that nothing else reads. It then costs nothing to store in its place.
-fn is_only_use_of_result(at: Reference, logs: &mut Logs) -> bool {
-    let node = logs.node(at);
+fn is_only_use_of_result(at: Reference, cursor: &mut LogCursor) -> bool {
+    let node = cursor.node(at);
     let (Op::Reshape(_), &[operand]) = (&node.kind.op, node.operands()) else { return false };
-    let maker = logs.node(operand);
-    maker.is_pending() && !maker.kind.op.is_view() && maker.references_to(operand.result()) == 1
+    let maker = cursor.node(operand);
+    maker.is_pending(operand.part) && !maker.kind.op.is_view() && maker.references_to(operand.result()) == 1
 }
 
 /// Readers go before their operands, so each node is freed as it is reached, in one sweep over memory.
 impl Drop for Snapshot {
     fn drop(&mut self) {
-        let Some(last) = self.entries.last() else { return };
-        let mut logs = Logs::starting_at(last.at.log);
+        let mut cursor = LogCursor::default();
         let mut releases = Releases::default();
         for entry in self.entries.iter().rev() {
-            let place = &mut logs.node(entry.at).place;
-            if place[0] == self.stamp {
-                *place = [0; 2];
+            let node = cursor.node(entry.at);
+            if self.own_visit(node).is_some() {
+                node.visit = None;
             }
-            logs.unpin(entry.at, &mut releases);
+            cursor.unpin(entry.at, &mut releases);
         }
-        logs.finish(releases);
+        cursor.finish(releases);
     }
 }

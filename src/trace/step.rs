@@ -1,7 +1,7 @@
 //! Evaluates all that a thread has pending.
 
 use super::current::max_pending;
-use super::recorder::Listed;
+use super::recorder::PendingNode;
 use super::{context, evaluate, refuse_in_a_body};
 use crate::runtime::Trigger;
 use crate::types::{Result, Site};
@@ -30,7 +30,7 @@ pub fn mark_step() -> Result<()> {
 /// As [`mark_step`], but leaves earlier steps running, and their failures for later.
 #[track_caller]
 pub fn queue_step() -> Result<()> {
-    evaluate::all(&take_pending(), Trigger::here("mark_step"))
+    evaluate::all(take_pending(), Trigger::here("mark_step"))
 }
 
 /// As [`mark_step`], but also waits for this step to end.
@@ -40,7 +40,7 @@ pub fn finish_step() -> Result<()> {
     context::with(|context| context.in_flight.wait()).and(outcome)
 }
 
-pub fn take_pending() -> Vec<Listed> {
+pub fn take_pending() -> Vec<PendingNode> {
     let limit = context::with(|context| context.recorder.is_long()).then(max_pending);
     context::with(|context| context.recorder.take_pending(limit))
 }
@@ -59,5 +59,5 @@ pub fn sweep(site: Site) {
         );
     }
     // The tensors stay pending if this fails, so reading one reports the error.
-    let _ = evaluate::all(&take_pending(), Trigger { action: "too many pending ops", site });
+    let _ = evaluate::all(take_pending(), Trigger { action: "too many pending ops", site });
 }

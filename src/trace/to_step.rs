@@ -1,9 +1,9 @@
-//! A snapshot as a graph for the compiler. Only a step that misses the cache needs one.
+//! A snapshot as a graph for the compiler. Only a step that is planned needs one.
 
 use std::sync::Arc;
 
 use super::Kind;
-use super::logs::Logs;
+use super::cursor::LogCursor;
 use super::snapshot::Snapshot;
 use crate::ir::{EntityRef, Graph, Id, Op, Operands, PerNode};
 use crate::passes::pipeline::Step;
@@ -22,7 +22,7 @@ impl Snapshot {
         let entry_of_node = Vec::from_iter(origins.values().map(|origin| origin.node));
         let last_nodes = makers.iter().filter(|&(id, &index)| {
             let is_last = makers.get(Id::new(id.index() + 1)) != Some(&index);
-            is_last && self.entries[index].arrays > 0 && ops[index].0.has_checks
+            is_last && self.entries[index].is_op && ops[index].0.has_checks
         });
         let check_ends =
             last_nodes.map(|(last, _)| Id::new(entry_of_node.partition_point(|&id| id <= last))).collect();
@@ -36,10 +36,9 @@ impl Snapshot {
 
     /// The kind and the line of each entry.
     fn ops(&self) -> Vec<(Arc<Kind>, Site)> {
-        let Some(first) = self.entries.first() else { return Vec::new() };
-        let mut logs = Logs::starting_at(first.at.log);
+        let mut cursor = LogCursor::default();
         let op = |at| {
-            let node = logs.node(at);
+            let node = cursor.node(at);
             (Arc::clone(&node.kind), node.site)
         };
         self.entries.iter().map(|entry| entry.at).map(op).collect()
@@ -52,8 +51,8 @@ impl Snapshot {
         // By the snapshot's numbers, which count up as these are pushed.
         let mut ids = Vec::<Id>::new();
         let mut inputs = self.inputs.iter().peekable();
-        for (index, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.arrays > 0) {
-            while let Some(input) = inputs.next_if(|input| input.number < entry.first) {
+        for (index, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.is_op) {
+            while let Some(input) = inputs.next_if(|input| input.number < entry.numbers.start) {
                 let (kind, _) = &ops[input.entry as usize];
                 let kind = kind.results.get(input.result as usize).unwrap_or(kind);
                 ids.push(graph.push_input(kind.ty.clone()));
@@ -62,12 +61,15 @@ impl Snapshot {
             let (kind, _) = &ops[index];
             let operands: Operands = self.operands_of(index).iter().map(|&it| ids[it as usize]).collect();
             let id = graph.push(kind.op_with_scalars_from(graph.scalar_count()), &operands);
-            if kind.results.is_empty() {
-                let first_result = || graph.push(Op::Result(0, kind.ty.clone()), &[id]);
-                ids.push(kind.op.is_tuple().then(first_result).unwrap_or(id));
-            }
             for (number, result) in kind.results.iter().enumerate() {
                 ids.push(graph.push(Op::Result(number, result.ty.clone()), &[id]));
+            }
+            if !kind.has_parts() {
+                ids.push(if kind.op.is_tuple() {
+                    graph.push(Op::Result(0, kind.ty.clone()), &[id])
+                } else {
+                    id
+                });
             }
             makers.resize(graph.len(), index);
         }

@@ -31,6 +31,7 @@ mod jit;
 mod kernels;
 mod layers;
 mod linalg;
+mod macros;
 mod miscompiles;
 mod mixed_precision;
 mod numbers;

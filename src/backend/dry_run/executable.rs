@@ -34,7 +34,7 @@ impl Counted {
 impl Executable for Counted {
     fn run(&self, devices: &[usize], arguments: &[Argument]) -> Result<Launched> {
         let donated = arguments.iter().filter(|argument| argument.expendable);
-        donated.filter_map(|argument| Array::of(argument.storage)).for_each(Array::release);
+        Array::release_all(donated.filter_map(|argument| Array::of(argument.storage)));
         let mut outputs = Vec::new();
         for &device in devices {
             let memory = &self.memories[device];

@@ -58,9 +58,17 @@ impl Array {
         storage.downcast()
     }
 
-    /// Frees its memory, for an output to take.
-    pub fn release(&self) {
-        self.memory.live_bytes.fetch_sub(self.bytes.swap(0, Relaxed), Relaxed);
+    /// Frees their memory, for a run's outputs to take. Nothing else refers to them.
+    pub fn release_all<'a>(arrays: impl Iterator<Item = &'a Array>) {
+        let arrays = Vec::from_iter(arrays);
+        for on_one_device in arrays.chunk_by(|a, b| Arc::ptr_eq(&a.memory, &b.memory)) {
+            let mut bytes = 0;
+            for array in on_one_device {
+                bytes += array.bytes.load(Relaxed);
+                array.bytes.store(0, Relaxed);
+            }
+            on_one_device[0].memory.live_bytes.fetch_sub(bytes, Relaxed);
+        }
     }
 }
 

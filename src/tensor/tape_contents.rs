@@ -1,18 +1,20 @@
 //! The contents of a tape: how an op is added, and how a walk reads it back.
 //!
-//! An entry is a few numbers, which are hashed as they are written. So a tape that is like an earlier one is known without a walk.
+//! An entry is a few numbers in flat vectors, so one hash of those tells a tape that is like an earlier one.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::handle::Argument;
 use super::handle::{Backward, Entry, Mark, Marks};
-pub use super::handle::{Contents, Rule};
+pub use super::handle::{Contents, GradientRule};
 use super::{Tensor, lineage::Lineage};
-use crate::ir::{Digest, Fingerprint};
+use crate::ir::{Fingerprint, Graph, Op, PerNode};
 use crate::trace::{Handle, Kind};
+use crate::types::Site;
 
 /// An entry, as a walk reads it.
 pub struct TapedOp<'a> {
@@ -38,6 +40,7 @@ impl Contents {
             entries: Vec::with_capacity(self.entries.len()),
             operands: Vec::with_capacity(self.operands.len()),
             keys: Vec::with_capacity(self.keys.len()),
+            sites: 0,
             rules: FxHashMap::default(),
             effects: Vec::new(),
         }
@@ -85,14 +88,24 @@ impl Contents {
         number
     }
 
-    /// Adds any other entry, and returns the number of its first result. The results that are floats are watched.
-    pub fn push_rule(&mut self, rule: Rule, results: &[Tensor]) -> u32 {
+    /// Adds any other entry, and returns the number of its first result. The floats are watched, but of a macro only those that depend on a
+    /// watched operand.
+    pub fn push_rule(&mut self, rule: GradientRule, results: &[Tensor]) -> u32 {
+        let operands = &self.operands[self.next_operand() as usize..];
+        let dependent = match &rule {
+            GradientRule::Of(kind) => kind.op.as_macro().map(|function| {
+                let is_watched =
+                    SmallVec::<[bool; 16]>::from_iter(operands.iter().map(|&it| self.is_watched(it)));
+                kind.derived(&is_watched, || dependent_outputs(&function.body, &is_watched))
+            }),
+            GradientRule::Custom(_) => None,
+        };
         let key = match &rule {
-            Rule::Of(kind) => {
+            GradientRule::Of(kind) => {
                 self.effects.extend(kind.op.is_collective().then_some(self.entries.len()));
                 kind.key
             }
-            Rule::Custom(_) => {
+            GradientRule::Custom(_) => {
                 self.effects.push(self.entries.len());
                 let operands = self.operands.len() as u32 - self.next_operand();
                 Fingerprint::of(&("custom", results[0].kind().type_key, operands))
@@ -102,8 +115,10 @@ impl Contents {
         self.rules.insert(self.entries.len(), rule);
         let first = self.arrays.len() as u32;
         let arrays = Handle::clone_all(results.iter().map(Tensor::handle));
-        for (array, result) in arrays.into_iter().zip(results) {
-            let number = self.push_array(array, result.dtype().is_float());
+        for (position, (array, result)) in arrays.into_iter().zip(results).enumerate() {
+            let is_watched =
+                dependent.as_ref().map_or(result.dtype().is_float(), |dependent| dependent[position]);
+            let number = self.push_array(array, is_watched);
             result.open_marks().for_each(|&mark| self.add_mark(number, mark));
         }
         self.end_entry(first);
@@ -127,11 +142,14 @@ impl Contents {
     }
 
     /// Tells apart tapes that different lines have recorded.
-    pub fn sites_key(&self) -> Fingerprint {
-        let mut digest = Digest::default();
-        let results = self.entries.iter().map(|entry| self.array(entry.results.start));
-        Handle::for_each_site(results, |site| digest.add(std::ptr::from_ref(site)));
-        digest.fingerprint()
+    pub fn sites_key(&self) -> usize {
+        self.sites
+    }
+
+    /// The line of the entry that is being added.
+    #[inline(always)]
+    pub(super) fn note_site(&mut self, site: Site) {
+        self.sites = self.sites.wrapping_mul(31).wrapping_add(std::ptr::from_ref(site).addr());
     }
 
     /// Those of its arrays that are pending, and that no other tape watches.
@@ -161,8 +179,8 @@ impl Contents {
         let Entry { operands, results } = &self.entries[position];
         let derivative = match self.rules.get(&position) {
             None => Derivative::Of(self.array(results.start).kind()),
-            Some(Rule::Of(kind)) => Derivative::Of(kind),
-            Some(Rule::Custom(backward)) => Derivative::Custom(Arc::as_ref(backward)),
+            Some(GradientRule::Of(kind)) => Derivative::Of(kind),
+            Some(GradientRule::Custom(backward)) => Derivative::Custom(Arc::as_ref(backward)),
         };
         let operands = &self.operands[operands.start as usize..operands.end as usize];
         TapedOp { derivative, operands, results: results.clone() }
@@ -196,6 +214,22 @@ impl Contents {
         let marks = Marks(self.marks(number).into());
         Tensor { handle: self.array(number).clone(), marks, lineage: Lineage::default() }
     }
+}
+
+/// Which outputs a tape would watch, had it been given the graph's ops one by one.
+fn dependent_outputs(graph: &Graph, inputs: &[bool]) -> Vec<bool> {
+    let mut is_watched = PerNode::<bool>::with_capacity(graph.len());
+    for (_, node) in graph.iter() {
+        is_watched.push(match node.op {
+            Op::Input(number, _) => inputs[number],
+            Op::StopGradient => false,
+            _ => {
+                (node.op.is_tuple() || node.ty.dtype.is_float())
+                    && node.operands.iter().any(|&it| is_watched[it])
+            }
+        });
+    }
+    graph.outputs.iter().map(|&output| is_watched[output]).collect()
 }
 
 impl Drop for Contents {

@@ -1,6 +1,6 @@
 //! A closed tape, and its backward pass as macros.
 //!
-//! The [walk](super::backward) over a tape is traced once, and a later tape with the same key records it as one op. A user's rule
+//! The [walk](super::backward) over a tape is traced once, and a later tape with the same key records it as one op. A custom gradient
 //! may capture anything and a collective has its turn among the ranks, so those are still walked each time, between the macros for
 //! the stretches on either side.
 
@@ -8,15 +8,15 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::backward::{Sums, Walk};
+use super::backward::{Cotangents, Walk, numbered};
 use crate::ir::{Digest, Fingerprint};
 use crate::tensor::tape::Tape;
-use crate::tensor::taped::Contents;
-use crate::tensor::{Draft, Macro, Tensor, TensorList, without_autocast};
+use crate::tensor::tape_contents::Contents;
+use crate::tensor::{Convention, Draft, Macro, Tensor, TensorList, without_autocast};
 use crate::trace;
-use crate::trace::memo::{Remembered, recall, remember};
+use crate::trace::memo::{Remembered, recall, remember, size_in_memo};
 
-pub struct Recording {
+pub struct ClosedTape {
     pub(super) tape: Tape,
     pub(super) contents: Contents,
 }
@@ -41,6 +41,15 @@ impl Numbers {
     }
 }
 
+/// What a backward pass has done so far.
+#[derive(Default)]
+struct History {
+    /// Covers the tape, and which arrays have a gradient.
+    digest: Digest,
+    /// What its stretches take in the memo.
+    size: usize,
+}
+
 /// The backward pass of some consecutive entries.
 struct Stretch {
     /// Its parameters are the sums in `takes`, and then the tape's arrays in `reads`.
@@ -57,9 +66,9 @@ impl Remembered for Stretch {
     }
 }
 
-impl Recording {
-    pub fn new(tape: Tape) -> Recording {
-        Recording { contents: tape.close().expect("a tape is closed once"), tape }
+impl ClosedTape {
+    pub fn new(tape: Tape) -> ClosedTape {
+        ClosedTape { contents: tape.close().expect("a tape is closed once"), tape }
     }
 
     /// The gradient of each of the first `count` tensors that the tape watched, given those of some outputs.
@@ -77,7 +86,7 @@ impl Recording {
         each
     }
 
-    /// As [`pull`](Recording::pull).
+    /// As [`pull`](ClosedTape::pull).
     #[track_caller]
     pub fn pull_as_list<'a>(
         &self,
@@ -88,38 +97,32 @@ impl Recording {
         let _own_dtypes = without_autocast();
         let contents = &self.contents;
         let tensor = |number| contents.tensor(number);
-        let mut walk = Walk::new(contents, &tensor, Sums::default());
-        // Covers the tape, and which arrays have a gradient so far.
-        let mut history = Digest::default();
-        history.add((contents.key(), count, trace::is_dry_run().then(|| contents.sites_key())));
-        for (output, gradient) in outputs {
-            let Some(number) = self.tape.number_of(output) else { continue };
-            history.add(number);
-            walk.add(number, gradient);
-        }
+        let seeds = numbered(&self.tape, outputs);
+        let mut history = History::default();
+        history.digest.add((contents.key(), count, trace::is_dry_run().then(|| contents.sites_key())));
+        seeds.iter().for_each(|(number, _)| history.digest.add(number));
+        let mut walk = Walk::from_seeds(contents, &tensor, seeds);
         if !trace::makes_macros() {
             walk.through(0..contents.len());
-            let finished = walk.finish(count).into_iter();
-            let (reached, gradients) = finished.map(|(number, it)| (number, it.without_lineage())).unzip();
-            return Pulled { reached: Numbers::of(reached), gradients: Vec::into(gradients) };
+            let (reached, gradients): (_, Vec<Tensor>) = walk.finish(count).into_iter().unzip();
+            let gradients = Vec::from_iter(gradients.into_iter().map(Tensor::without_lineage));
+            return Pulled { reached: Numbers::of(reached), gradients: gradients.into() };
         }
 
         let mut end = contents.len();
         for &effect in contents.effects().iter().rev() {
             if effect + 1 < end {
                 let Pulled { reached, gradients } =
-                    self.pull_stretch(effect + 1..end, None, &history, &mut walk.sums);
+                    self.pull_stretch(effect + 1..end, None, &mut history, &mut walk.sums);
                 walk.sums.extend(reached.numbers.iter().copied().zip(gradients.into_vec()));
             }
             walk.through(effect..effect + 1);
-            contents
-                .op(effect)
-                .operands
-                .iter()
-                .for_each(|number| history.add(walk.sums.get(number).map(Tensor::dtype)));
+            for number in contents.op(effect).operands {
+                history.digest.add(walk.sums.get(number).map(Tensor::dtype));
+            }
             end = effect;
         }
-        self.pull_stretch(0..end, Some(count), &history, &mut walk.sums)
+        self.pull_stretch(0..end, Some(count), &mut history, &mut walk.sums)
     }
 
     /// Takes the sums that the entries need, and gives what they make of them. The last stretch of the pass is told how many
@@ -129,14 +132,15 @@ impl Recording {
         &self,
         entries: Range<usize>,
         count: Option<usize>,
-        history: &Digest,
-        sums: &mut Sums,
+        history: &mut History,
+        sums: &mut Cotangents,
     ) -> Pulled {
-        let key = Fingerprint::of(&(history.fingerprint(), &entries));
+        let key = Fingerprint::of(&(history.digest.fingerprint(), &entries));
         let stretch = match recall(key) {
             Some(stretch) => stretch,
-            None => remember(key, self.trace_stretch(entries, count, sums)),
+            None => remember(key, self.trace_stretch(entries, count, sums), history.size),
         };
+        history.size += size_in_memo(&*stretch);
         let take = |number| sums.remove(number).expect("the key covers which there are");
         let taken = Vec::from_iter(stretch.takes.iter().map(take));
         let read = stretch.reads.iter().map(|&number| self.contents.operand(number));
@@ -146,7 +150,7 @@ impl Recording {
 
     #[cold]
     #[track_caller]
-    fn trace_stretch(&self, entries: Range<usize>, count: Option<usize>, sums: &Sums) -> Stretch {
+    fn trace_stretch(&self, entries: Range<usize>, count: Option<usize>, sums: &Cotangents) -> Stretch {
         let contents = &self.contents;
         let ops = entries.clone().map(|position| contents.op(position));
         let mut touched = Vec::from_iter(ops.flat_map(|op| op.operands.iter().copied().chain(op.results)));
@@ -172,7 +176,9 @@ impl Recording {
         };
         let (gives, gradients): (Vec<u32>, Vec<Tensor>) = given.into_iter().unzip();
         // A dry run charges each line for its gradients too.
-        let backward = draft.finish(&gradients, takes.len(), 0, trace::is_dry_run());
+        let optional = takes.len()..takes.len() + touched.len();
+        let convention = Convention { optional, keeps_sites: trace::is_dry_run(), ..Convention::default() };
+        let backward = Macro::from(draft.finish(&gradients, convention));
         let reads = backward.reads.iter().map(|&place| touched[place as usize]).collect();
         Stretch { backward, takes, reads, gives: Numbers::of(gives) }
     }

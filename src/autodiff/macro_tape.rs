@@ -1,4 +1,4 @@
-//! A macro's ops as a tape of their own, for a derivative of the backward pass or the update that it stands for.
+//! A macro's ops as a tape of their own, for the derivative of the layer, the backward pass or the update that it stands for.
 
 use std::sync::Arc;
 
@@ -6,20 +6,20 @@ use rustc_hash::FxHashMap;
 
 use crate::ir::{Function, Id, Op, PerNode};
 use crate::tensor::Tensor;
-use crate::tensor::taped::{Contents, Rule};
+use crate::tensor::tape_contents::{Contents, GradientRule};
 use crate::trace::{self, Kind};
 
-pub struct Opened {
+pub struct MacroTape {
     /// Its first arrays are the macro's operands.
     pub contents: Contents,
     /// The number of each of the macro's results.
     pub results: Vec<u32>,
 }
 
-impl Opened {
+impl MacroTape {
     /// The values come from a second call, which [expansion](crate::transform::expand_macros) merges with the first.
     #[track_caller]
-    pub fn of(function: &Arc<Function>, operands: &[Tensor], is_watched: &[bool]) -> Opened {
+    pub fn of(function: &Arc<Function>, operands: &[Tensor], is_watched: &[bool]) -> MacroTape {
         let body = &function.body;
         let kind = Kind::shared(&Op::Call(function.clone()), operands.iter().map(Tensor::kind));
         let values = Tensor::apply_tuple_kind(&kind, &Vec::from_iter(operands));
@@ -50,7 +50,7 @@ impl Opened {
                 ref op => push(&mut contents, op, &x, known.get(&id).map(|value| vec![value.clone()])),
             });
         }
-        Opened { contents, results: body.outputs.iter().map(|&output| numbers[output]).collect() }
+        MacroTape { contents, results: body.outputs.iter().map(|&output| numbers[output]).collect() }
     }
 }
 
@@ -64,7 +64,7 @@ fn push(contents: &mut Contents, op: &Op, operands: &[u32], known: Option<Vec<Te
         && results.iter().any(|result| result.dtype().is_float());
     if is_taped {
         operands.iter().for_each(|&number| contents.push_operand(number));
-        return contents.push_rule(Rule::Of(Kind::shared(op, x.iter().map(Tensor::kind))), &results);
+        return contents.push_rule(GradientRule::Of(Kind::shared(op, x.iter().map(Tensor::kind))), &results);
     }
     let first = contents.array_count() as u32;
     for result in &results {

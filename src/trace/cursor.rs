@@ -5,10 +5,14 @@ use smallvec::SmallVec;
 use super::node::{LockedLog, Log, Node, Reference, Work};
 use super::results::Garbage;
 
+/// A tuple shrinks once fewer than one in this many of its results have a reference.
+const SHRUNK_SHARE: usize = 8;
+
 /// Holds the lock of the log that it last read, and no other, so it cannot deadlock. While one lives, its thread must not make
 /// another, clone or drop a handle, or wait for anything.
-pub struct Logs {
-    /// `None` only between two logs.
+#[derive(Default)]
+pub struct LogCursor {
+    /// `None` until a log is read.
     held: Option<LockedLog>,
     /// Declared after the lock, and so dropped after it: memory on a device may be slow to free, and deferred data may hold handles.
     garbage: Option<Box<Garbage>>,
@@ -22,10 +26,10 @@ pub struct Releases {
     tuples: SmallVec<[Reference; 2]>,
 }
 
-impl Logs {
+impl LogCursor {
     #[inline(always)]
-    pub fn starting_at(log: &'static Log) -> Logs {
-        Logs { held: Some(log.lock()), garbage: None }
+    pub fn starting_at(log: &'static Log) -> LogCursor {
+        LogCursor { held: Some(log.lock()), garbage: None }
     }
 
     #[inline(always)]
@@ -64,7 +68,7 @@ impl Logs {
         self.finish(releases);
     }
 
-    /// Ends a pin. The caller must [`finish`](Logs::finish) the releases.
+    /// Ends a pin. The caller must [`finish`](LogCursor::finish) the releases.
     #[inline]
     pub fn unpin(&mut self, at: Reference, releases: &mut Releases) {
         self.node(at).pins -= 1;
@@ -111,7 +115,7 @@ impl Logs {
     #[inline]
     fn tidy(&mut self, at: Reference, releases: &mut Releases) {
         let node = self.node(at);
-        if node.pins > 0 || (node.references > 0 && node.is_pending()) {
+        if node.pins > 0 || (node.references > 0 && node.needs_work()) {
             return;
         }
         if let Some(Work::Op(operands)) = &node.work {
@@ -140,6 +144,20 @@ impl Logs {
         };
         results
             .release(parts.into_iter().flat_map(arrays).filter(|&it| node.references_to(it) == 0), garbage);
+        let counts = node.counts.as_mut().expect("it has parts");
+        let is_sparse = node.kind.results.len() > SHRUNK_SHARE * (1 + node.references as usize);
+        if is_sparse
+            && node.pins == 1
+            && counts.list == 0
+            && !counts.results.has_shrunk()
+            && results.is_settled()
+        {
+            let kept =
+                Vec::from_iter((0..).zip(counts.results.values()).filter(|it| *it.1 > 0).map(|it| it.0));
+            counts.results.shrink_to(&kept);
+            counts.inputs = SmallVec::new();
+            results.shrink_to(&kept, garbage);
+        }
         node.results = Some(results);
     }
 }
