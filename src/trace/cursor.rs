@@ -21,7 +21,7 @@ pub struct LogCursor {
 /// References that are being given up. A long chain would overflow the stack if each node gave up its own operands.
 #[derive(Default)]
 pub struct Releases {
-    references: SmallVec<[Reference; 8]>,
+    references: SmallVec<[Reference; 3]>,
     /// Those with unreferenced parts, each pinned. They come last, since most are freed whole before then.
     tuples: SmallVec<[Reference; 2]>,
 }
@@ -118,8 +118,13 @@ impl LogCursor {
         if node.pins > 0 || (node.references > 0 && node.needs_work()) {
             return;
         }
-        if let Some(Work::Op(operands)) = &node.work {
-            operands.iter().for_each(|&operand| releases.references.push(operand));
+        match &mut node.work {
+            // That spares a backward pass the copying of all its operands.
+            Some(Work::Op(operands)) if releases.references.is_empty() => {
+                std::mem::swap(operands, &mut releases.references);
+            }
+            Some(Work::Op(operands)) => releases.references.extend_from_slice(operands),
+            _ => {}
         }
         if node.references > 0 {
             node.work = None;

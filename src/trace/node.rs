@@ -199,7 +199,7 @@ impl Node {
     }
 
     /// The references to one of its arrays, those to its list included.
-    #[inline]
+    #[inline(always)]
     pub fn references_to(&self, result: usize) -> u32 {
         let Some(counts) = &self.counts else { return self.references };
         counts.results[result] + if result >= self.kind.first_listed { counts.list } else { 0 }

@@ -28,11 +28,8 @@ pub(super) struct Entry {
     pub at: Reference,
     /// The numbers of its arrays. For a node that gives inputs, they are in [`Input`] instead.
     pub numbers: Range<u32>,
-    /// Where its operands start in the snapshot's code.
-    start: u32,
-    /// The references to a tuple's list from outside the step, and the first result that is in the list.
-    list_references: u32,
-    first_listed: u32,
+    /// Where its operands are in the snapshot's code.
+    operands: Range<u32>,
     pub is_op: bool,
     is_tuple: bool,
     depends_on_input: bool,
@@ -76,16 +73,13 @@ pub struct Snapshot {
 
 static STAMPS: AtomicU32 = AtomicU32::new(0);
 
-/// How many words follow an op's operands in the code.
-const TRAILER: usize = 5;
-
 /// What the walk reuses from node to node.
 #[derive(Default)]
 struct Scratch {
     /// Nodes to visit, each pinned.
     stack: Vec<Reference>,
-    /// Those of the node that is being visited, each with its entry once that is known.
-    operands: Vec<(Reference, usize)>,
+    /// Those of the node that is being visited.
+    operands: Vec<Reference>,
 }
 
 impl Snapshot {
@@ -150,66 +144,71 @@ impl Snapshot {
             return;
         }
         operands.clear();
-        operands.extend(node.operands().iter().map(|&operand| (operand, 0)));
-        for position in 0..operands.len() {
-            let (operand, entry) = &mut operands[position];
-            let Some(index) = self.entry_for(*operand, cursor.node(*operand)) else {
-                stack.push(at);
-                for &(operand, _) in operands[position..].iter().rev() {
-                    let node = cursor.node(operand);
-                    if node.is_pending(operand.part) && self.find(operand, node, true).is_none() {
-                        node.pins += 1;
-                        stack.push(operand.whole());
-                    }
-                }
-                return;
-            };
-            *entry = index;
-        }
-
-        let start = self.code.len() as u32;
+        operands.extend_from_slice(node.operands());
+        let start = self.code.len();
         let mut depends_on_input = false;
-        for &(operand, index) in operands.iter() {
+        for (position, &operand) in operands.iter().enumerate() {
+            let node = cursor.node(operand);
+            let Some(index) = self.entry_for(operand, node) else {
+                self.code.truncate(start);
+                stack.push(at);
+                return self.push_unvisited(&operands[position..], cursor, stack);
+            };
             depends_on_input |= self.entries[index].depends_on_input;
-            match operand.part {
-                Reference::LIST => self.describe_list(index, cursor.node(operand)),
-                _ => self.describe_array(index, operand, cursor),
+            if operand.part == Reference::LIST {
+                self.describe_list(index, node);
+            } else {
+                let number = self.number_of(index, node, operand.result());
+                self.code.push(number);
             }
         }
-        self.push_op(at, cursor.node(at), start, depends_on_input);
-    }
-
-    /// Adds an operand's number to the code. `index` is that of its entry.
-    #[inline(always)]
-    fn describe_array(&mut self, index: usize, operand: Reference, cursor: &mut LogCursor) {
-        let entry = &self.entries[index];
-        let number = if !entry.numbers.is_empty() {
-            entry.numbers.start + operand.result() as u32
-        } else if entry.is_tuple {
-            self.input_from_tuple(index, cursor.node(operand), operand.result())
-        } else {
-            let number = self.push_input(index, 0, cursor.node(operand).references);
-            self.entries[index].numbers = number..number + 1;
-            number
-        };
-        self.code.push(number);
-        self.outside[number as usize] = self.outside[number as usize].saturating_sub(1);
-    }
-
-    fn describe_list(&mut self, index: usize, node: &mut Node) {
-        let entry = &mut self.entries[index];
-        entry.list_references -= 1;
-        if entry.is_op {
-            return self.code.extend(entry.numbers.start + entry.first_listed..entry.numbers.end);
+        for &number in &self.code[start..] {
+            self.outside[number as usize] = self.outside[number as usize].saturating_sub(1);
         }
+        self.push_op(at, cursor.node(at), start as u32, depends_on_input);
+    }
+
+    /// Pins the ops among `operands` that have no entry, and stacks them so that the first is visited next.
+    #[cold]
+    fn push_unvisited(&self, operands: &[Reference], cursor: &mut LogCursor, stack: &mut Vec<Reference>) {
+        for &operand in operands.iter().rev() {
+            let node = cursor.node(operand);
+            if node.is_pending(operand.part) && self.find(operand, node, true).is_none() {
+                node.pins += 1;
+                stack.push(operand.whole());
+            }
+        }
+    }
+
+    /// The number of one of a node's arrays. `index` is that of its entry. A stored array becomes an input when it is first read.
+    #[inline(always)]
+    fn number_of(&mut self, index: usize, node: &mut Node, result: usize) -> u32 {
+        let entry = &self.entries[index];
+        if !entry.numbers.is_empty() {
+            return entry.numbers.start + result as u32;
+        }
+        if entry.is_tuple {
+            return self.input_from_tuple(index, node, result);
+        }
+        let number = self.push_input(index, 0, node.references);
+        self.entries[index].numbers = number..number + 1;
+        number
+    }
+
+    /// Adds the number of each array in a tuple's list to the code.
+    fn describe_list(&mut self, index: usize, node: &mut Node) {
         let listed = node.kind.first_listed..node.kind.results.len();
+        let Entry { is_op, numbers, .. } = &self.entries[index];
+        if *is_op {
+            return self.code.extend(numbers.start + listed.start as u32..numbers.end);
+        }
         for result in listed {
             let number = self.input_from_tuple(index, node, result);
             self.code.push(number);
         }
     }
 
-    /// The number of a stored tuple's result, which becomes an input when it is first read.
+    /// As [`number_of`](Snapshot::number_of), for a stored tuple.
     #[inline(always)]
     fn input_from_tuple(&mut self, index: usize, node: &mut Node, result: usize) -> u32 {
         let has_hints = self.own_visit(node) == Some(index);
@@ -228,7 +227,7 @@ impl Snapshot {
         if position < new {
             self.inputs[position].number
         } else {
-            self.push_input(index, result, counts.results[result])
+            self.push_input(index, result, node.references_to(result))
         }
     }
 
@@ -245,7 +244,8 @@ impl Snapshot {
     #[inline(always)]
     fn push_op(&mut self, at: Reference, node: &mut Node, start: u32, depends_on_input: bool) {
         let [a, b, c, d] = bytemuck::cast(node.kind.key.0);
-        self.code.extend_from_slice(&[self.code.len() as u32 - start, a, b, c, d]);
+        let operands = start..self.code.len() as u32;
+        self.code.extend_from_slice(&[operands.len() as u32, a, b, c, d]);
         if let Some(bits) = node.scalar() {
             self.scalars.push(bits);
         }
@@ -258,14 +258,18 @@ impl Snapshot {
         }
         let first = self.outside.len() as u32;
         match &node.counts {
-            Some(counts) => self.outside.extend_from_slice(counts.results.values()),
+            Some(counts) => {
+                let (separate, listed) = counts.results.values().split_at(node.kind.first_listed);
+                self.outside.extend_from_slice(separate);
+                self.outside.extend(listed.iter().map(|count| count + counts.list));
+            }
             // The queue of collectives refers to each until it runs.
             None => self.outside.push(node.references.saturating_sub(is_collective.into())),
         }
         // A tuple that another thread has stored cannot be stored again, so computing it apart would gain nothing.
         let depends_on_input = depends_on_input || is_collective || node.results.is_some();
         let numbers = first..self.outside.len() as u32;
-        let entry = Entry { numbers, start, depends_on_input, ..self.next_entry(at, node, true) };
+        let entry = Entry { numbers, operands, depends_on_input, ..self.next_entry(at, node, true) };
         self.entries.push(entry);
     }
 
@@ -288,41 +292,20 @@ impl Snapshot {
             (None, Some(stamp)) => node.visit = Some(Visit { stamp, entry: self.entries.len() as u32 }),
             _ => _ = self.contested.insert((at, is_op), self.entries.len()),
         }
-        let (list_references, first_listed) =
-            node.counts.as_ref().map_or((0, 0), |counts| (counts.list, node.kind.first_listed as u32));
-        let start = self.code.len() as u32;
         let is_tuple = node.counts.is_some();
-        Entry {
-            at,
-            numbers: 0..0,
-            start,
-            list_references,
-            first_listed,
-            is_op,
-            is_tuple,
-            depends_on_input: true,
-        }
+        Entry { at, numbers: 0..0, operands: 0..0, is_op, is_tuple, depends_on_input: true }
     }
 
     /// The numbers of an op's operands.
     pub(super) fn operands_of(&self, index: usize) -> &[u32] {
-        &self.code[self.operand_places(index)]
-    }
-
-    fn operand_places(&self, index: usize) -> Range<usize> {
-        let end = self.entries.get(index + 1).map_or(self.code.len(), |next| next.start as usize);
-        self.entries[index].start as usize..end - TRAILER
-    }
-
-    #[inline]
-    fn is_in_use(&self, entry: &Entry, result: u32, number: u32) -> bool {
-        self.outside[number as usize] > 0 || (entry.list_references > 0 && result >= entry.first_listed)
+        let Range { start, end } = self.entries[index].operands;
+        &self.code[start as usize..end as usize]
     }
 
     /// The numbers of an op's arrays that are in use.
     #[inline]
     fn outputs_of(&self, entry: &Entry) -> impl Iterator<Item = u32> {
-        entry.numbers.clone().filter(|&number| self.is_in_use(entry, number - entry.numbers.start, number))
+        entry.numbers.clone().filter(|&number| self.outside[number as usize] > 0)
     }
 
     fn find_boundary(&mut self, cursor: &mut LogCursor, wanted: impl Fn(Reference) -> bool) {
@@ -336,8 +319,8 @@ impl Snapshot {
             let (is_view, is_quantized) = (op.is_view(), op.dequantizes().is_some());
             if is_quantized || (is_view && !wanted(entry.at) && !is_only_use_of_result(entry.at, cursor)) {
                 // What a view reads is in use for as long as that is pending.
-                for place in self.operand_places(index) {
-                    self.outside[self.code[place] as usize] += 1;
+                for position in entry.operands.clone() {
+                    self.outside[self.code[position as usize] as usize] += 1;
                 }
             } else {
                 output_nodes.push(index);
@@ -353,8 +336,7 @@ impl Snapshot {
         }
         self.outputs = outputs;
 
-        let is_kept =
-            |input: &Input| self.is_in_use(&self.entries[input.entry as usize], input.result, input.number);
+        let is_kept = |input: &Input| self.outside[input.number as usize] > 0;
         self.kept_inputs =
             (0..).zip(&self.inputs).filter(|(_, input)| is_kept(input)).map(|it| it.0).collect();
     }
