@@ -53,7 +53,7 @@ impl<'a> Walk<'a> {
     /// From the last of these entries to the first.
     #[track_caller]
     pub fn through(&mut self, entries: Range<usize>) {
-        // A dry run charges each line for its gradients too. Any other is spared the time that this takes.
+        // A dry run charges each line for its gradients too.
         let is_dry_run = trace::is_dry_run();
         for position in entries.rev() {
             let op = self.contents.op(position);

@@ -5,6 +5,7 @@
 //! the stretches on either side.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
@@ -23,21 +24,20 @@ pub struct ClosedTape {
 
 /// The gradients of the first tensors that a tape watched.
 pub struct Pulled {
-    /// The numbers of those that have one, in order.
-    pub reached: Reached,
+    pub reached: Arc<Reached>,
     pub gradients: TensorList,
 }
 
-pub type Reached = std::sync::Arc<Numbers>;
-
-pub struct Numbers {
+/// The arrays that have a gradient.
+pub struct Reached {
+    /// In order.
     pub numbers: Vec<u32>,
     pub key: Fingerprint,
 }
 
-impl Numbers {
-    fn of(numbers: Vec<u32>) -> Reached {
-        Numbers { key: Fingerprint::of_words(&numbers), numbers }.into()
+impl Reached {
+    fn of(numbers: Vec<u32>) -> Arc<Reached> {
+        Reached { key: Fingerprint::of_words(&numbers), numbers }.into()
     }
 }
 
@@ -57,7 +57,7 @@ struct Stretch {
     takes: Vec<u32>,
     reads: Vec<u32>,
     /// The array that each result is the gradient of, or a part of that.
-    gives: Reached,
+    gives: Arc<Reached>,
 }
 
 impl Remembered for Stretch {
@@ -86,7 +86,7 @@ impl ClosedTape {
         each
     }
 
-    /// As [`pull`](ClosedTape::pull).
+    /// As [`pull`](ClosedTape::pull), but with no handle for each gradient.
     #[track_caller]
     pub fn pull_as_list<'a>(
         &self,
@@ -106,7 +106,7 @@ impl ClosedTape {
             walk.through(0..contents.len());
             let (reached, gradients): (_, Vec<Tensor>) = walk.finish(count).into_iter().unzip();
             let gradients = Vec::from_iter(gradients.into_iter().map(Tensor::without_lineage));
-            return Pulled { reached: Numbers::of(reached), gradients: gradients.into() };
+            return Pulled { reached: Reached::of(reached), gradients: gradients.into() };
         }
 
         let mut end = contents.len();
@@ -175,11 +175,11 @@ impl ClosedTape {
             None => walk.into_sums(),
         };
         let (gives, gradients): (Vec<u32>, Vec<Tensor>) = given.into_iter().unzip();
-        // A dry run charges each line for its gradients too.
         let optional = takes.len()..takes.len() + touched.len();
+        // A dry run charges each line for its gradients too.
         let convention = Convention { optional, keeps_sites: trace::is_dry_run(), ..Convention::default() };
         let backward = Macro::from(draft.finish(&gradients, convention));
         let reads = backward.reads.iter().map(|&place| touched[place as usize]).collect();
-        Stretch { backward, takes, reads, gives: Numbers::of(gives) }
+        Stretch { backward, takes, reads, gives: Reached::of(gives) }
     }
 }

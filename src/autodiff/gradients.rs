@@ -7,7 +7,7 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::closed_tape::Numbers;
+use super::closed_tape::Reached;
 use super::parameters::{Owner, Owners, Parameters};
 use crate::module::{Module, Path, Structure};
 use crate::tensor::lineage::Identity;
@@ -29,7 +29,7 @@ type Places<'a> = [(&'a str, Option<*const Identity>)];
 
 impl Gradients {
     /// `tensors` are for the parameters that were `reached`.
-    pub(super) fn of(parameters: &Parameters, reached: &Numbers, tensors: TensorList) -> Gradients {
+    pub(super) fn of(parameters: &Parameters, reached: &Reached, tensors: TensorList) -> Gradients {
         let owners = parameters.owners(reached);
         if owners.by_name.len() == reached.numbers.len() {
             return Gradients { owners, tensors };

@@ -6,7 +6,7 @@ use compact_str::CompactString;
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
-use super::closed_tape::Numbers;
+use super::closed_tape::Reached;
 use crate::ir::Fingerprint;
 use crate::module::{Module, Path};
 use crate::tensor::lineage::Identity;
@@ -81,7 +81,7 @@ impl Parameters {
     }
 
     /// Of gradients for those that were `reached`. It has fewer names than that if the model repeats one.
-    pub fn owners(&self, reached: &Numbers) -> Arc<Owners> {
+    pub fn owners(&self, reached: &Reached) -> Arc<Owners> {
         remembered(Fingerprint::of(&(self.key, reached.key)), || {
             let mut reached = reached.numbers.iter().peekable();
             let mut owners = Owners::default();

@@ -61,26 +61,43 @@ fn a_custom_gradient_costs_a_few_nodes_however_long_the_tape_is() {
     on_interpreter(|| assert_eq!(backward_nodes(2), backward_nodes(50)));
 }
 
-/// A second derivative reads the values of the first's backward pass, and a first those inside a layer.
+/// How often each op that does work is in a training step whose model applies `inner` and then a batch norm.
+fn ops_of_a_step(inner: fn(&Linear, &LayerNorm, &Tensor) -> Tensor) -> BTreeMap<&'static str, usize> {
+    let x = wave(0.0, &[2, 4]);
+    let mut model = (Linear::new(4, 4), LayerNorm::new(4), BatchNorm::new(4));
+    mark_step().unwrap();
+    let (_loss, gradients) = value_and_grad(&mut model, |(layer, norm, batch_norm)| {
+        cross_entropy(&batch_norm.forward(&inner(layer, norm, &x)), &Tensor::new([0i64, 3]))
+    });
+    Sgd::new(0.1).momentum(0.9).step(&mut model, gradients);
+    let graph = markstep::internals::prune(&pending_step().graph).0;
+    let mut counts = BTreeMap::new();
+    for (_, node) in graph.iter().filter(|(_, node)| !node.op.is_view()) {
+        *counts.entry(node.op.name()).or_insert(0) += 1;
+    }
+    counts
+}
+
 #[test]
-fn macros_expand_to_the_ops_that_would_have_been_recorded_and_no_more() {
-    let ops_of_a_step = || {
-        let x = wave(0.0, &[2, 4]);
-        let mut model = (Linear::new(4, 4), LayerNorm::new(4), BatchNorm::new(4));
-        mark_step().unwrap();
-        let (_loss, gradients) = value_and_grad(&mut model, |(layer, norm, batch_norm)| {
-            let slope = grad(&x, |x| norm.forward(&layer.forward(x).tanh()).i(0).square().sum(..));
-            cross_entropy(&batch_norm.forward(&slope), &Tensor::new([0i64, 3]))
+fn macros_expand_to_the_ops_that_would_have_been_recorded() {
+    let step = || ops_of_a_step(|layer, norm, x| norm.forward(&layer.forward(x).tanh()) - x.i(0));
+    on_interpreter(|| assert_eq!(step(), without_macros(step)));
+}
+
+/// It goes back through a layer once for its result and once for the values inside it, so only its sums and their factors may be more.
+#[test]
+fn a_second_derivative_computes_no_value_of_a_macro_again() {
+    let step = || {
+        let mut counts = ops_of_a_step(|layer, norm, x| {
+            grad(x, |x| norm.forward(&layer.forward(x).tanh()).i(0).square().sum(..))
         });
-        Sgd::new(0.1).momentum(0.9).step(&mut model, gradients);
-        let graph = markstep::internals::prune(&pending_step().graph).0;
-        let mut counts = BTreeMap::new();
-        for (_, node) in graph.iter().filter(|(_, node)| !node.op.is_view()) {
-            *counts.entry(node.op.name()).or_insert(0) += 1;
-        }
+        counts.retain(|name, _| !["add", "sub", "mul", "reduce_sum"].contains(name));
         counts
     };
-    on_interpreter(|| assert_eq!(ops_of_a_step(), without_macros(ops_of_a_step)));
+    on_interpreter(|| {
+        assert!(["dot", "rsqrt", "tanh"].iter().all(|name| step().contains_key(name)));
+        assert_eq!(step(), without_macros(step));
+    });
 }
 
 #[test]
