@@ -262,8 +262,9 @@ impl AddAssign for Gradients {
             let mut arguments = Arguments::default();
             arguments.extend(&self.tensors);
             arguments.extend(&other.tensors);
+            let count = self.owners.by_name.len();
             (_, self.tensors) = Macro::call(Some("accumulate"), arguments, LazyArguments::NONE, 0, |x| {
-                let (sums, terms) = x.split_at(x.len() / 2);
+                let (sums, terms) = x.split_at(count);
                 sums.iter().zip(terms).map(|(sum, term)| sum.widened() + term.widened()).collect()
             });
         } else {

@@ -164,6 +164,8 @@ impl Macro {
         let Some(kind) = &self.kind else { return MacroOutputs::default() };
         let scalars = Vec::from_iter(self.scalars.iter().map(|(bits, ty)| Tensor::splat(*bits, ty)));
         let own = self.constants.iter().chain(&scalars).map(Tensor::as_argument);
+        // Each is borrowed again, for no longer than the scalars live.
+        #[expect(clippy::map_identity)]
         let operands = arguments.map(|it| -> Argument { it }).chain(own);
         let is_watched = operands.clone().any(|it| it.marks.iter().any(Mark::is_open));
         let (separate, list) = trace::record_results(kind, operands.clone().map(|it| it.handle));

@@ -2,7 +2,8 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::handle::{Handle, HandleId, Recipe};
+use super::handle::{Handle, Recipe};
+use super::node::PartId;
 use crate::ir::{Graph, Id, Op, Operands, PerNode};
 use crate::types::Site;
 
@@ -29,7 +30,7 @@ pub fn capture(
     }
     let mut seen = FxHashSet::from_iter(builder.ids.keys().copied());
     // Each op's recipe is copied, since another thread may evaluate it at any time. It goes with those of its arrays that are needed.
-    let mut ops = FxHashMap::<HandleId, (Recipe, Vec<Handle>)>::default();
+    let mut ops = FxHashMap::<PartId, (Recipe, Vec<Handle>)>::default();
     let mut stack: Vec<Handle> = outputs.iter().copied().chain(effects).cloned().collect();
     let mut order = Vec::new();
     while let Some(array) = stack.pop() {
@@ -68,7 +69,7 @@ pub fn capture(
 #[derive(Default)]
 struct Builder {
     captured: Captured,
-    ids: FxHashMap<HandleId, Id>,
+    ids: FxHashMap<PartId, Id>,
 }
 
 impl Builder {

@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 
 use super::cursor::{LogCursor, Releases};
 use super::inputs::Gatherer;
-use super::node::Reference;
+use super::node::{PartId, Reference};
 use super::promise::Promise;
 use super::recorder::PendingNode;
 use super::snapshot::Snapshot;
@@ -31,18 +31,18 @@ pub fn only<'a>(roots: impl Iterator<Item = &'a Handle>, trigger: Trigger) -> Re
 
 /// As [`only`], but with the collectives recorded until `clock` as well.
 fn with_collectives(roots: &[Handle], clock: u64, trigger: Trigger) -> Result<()> {
-    let wanted = FxHashSet::from_iter(roots.iter().map(|root| root.at.whole()));
+    let wanted = FxHashSet::from_iter(roots.iter().map(|root| root.at.whole().id()));
     let mut cone = Cone { nodes: Vec::new(), seen: FxHashSet::default(), last_collective: clock };
     cone.add(roots.iter().map(|root| root.at).collect());
     cone.add(context::with(|context| context.collectives.until(cone.last_collective)));
     cone.nodes.sort_by_key(|node| node.clock);
-    evaluate(cone, &|node| wanted.contains(&node), trigger)
+    evaluate(cone, &|node| wanted.contains(&node.id()), trigger)
 }
 
 /// The pending nodes that some others need, each pinned.
 struct Cone {
     nodes: Vec<PendingNode>,
-    seen: FxHashSet<Reference>,
+    seen: FxHashSet<PartId>,
     /// The greatest clock of a collective among them.
     last_collective: u64,
 }
@@ -53,7 +53,7 @@ impl Cone {
         let mut cursor = LogCursor::default();
         while let Some(at) = stack.pop() {
             let node = cursor.node(at);
-            if node.is_pending(at.part) && self.seen.insert(at.whole()) {
+            if node.is_pending(at.part) && self.seen.insert(at.whole().id()) {
                 node.pins += 1;
                 stack.extend(node.operands());
                 self.nodes.push(PendingNode { at: at.whole(), clock: node.clock });

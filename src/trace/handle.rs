@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::Kind;
 use super::cursor::LogCursor;
-use super::node::{IN_BODY, Node, Reference};
+use super::node::{IN_BODY, Node, PartId, Reference};
 use super::results::ResultState;
 use crate::ir::Op;
 use crate::types::{Sharding, Site};
@@ -26,10 +26,6 @@ unsafe impl Send for Handle where Kind: Sync {}
 unsafe impl Sync for Handle where Kind: Sync {}
 impl std::panic::UnwindSafe for Handle {}
 impl std::panic::RefUnwindSafe for Handle {}
-
-/// Tells an array from any other that is alive.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct HandleId(pub(super) Reference);
 
 /// One handle to all of a tuple's results from its kind's `first_listed` on.
 #[derive(Clone)]
@@ -62,8 +58,8 @@ impl Handle {
     }
 
     #[inline]
-    pub fn id(&self) -> HandleId {
-        HandleId(self.at)
+    pub fn id(&self) -> PartId {
+        self.at.id()
     }
 
     #[inline(always)]
@@ -135,8 +131,8 @@ impl Handle {
     }
 
     /// The op that made it, and which of that op's arrays it is.
-    pub fn producer(&self) -> (HandleId, usize) {
-        (HandleId(self.at.whole()), self.at.result())
+    pub fn producer(&self) -> (PartId, usize) {
+        (self.at.whole().id(), self.at.result())
     }
 
     pub fn is_list(&self) -> bool {

@@ -3,7 +3,6 @@
 //! Each thread records into a log of its own. One lock guards all of a log's nodes, so an op allocates nothing, and counts its
 //! references with plain arithmetic. Any thread may take that lock, which is how tensors are shared.
 
-use std::hash::{Hash, Hasher};
 use std::num::NonZeroU32;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
@@ -146,6 +145,11 @@ impl Reference {
         Reference { part: Reference::WHOLE, ..self }
     }
 
+    #[inline]
+    pub fn id(self) -> PartId {
+        PartId(std::ptr::from_ref(self.log).addr(), self.index, self.part)
+    }
+
     /// Its number among the node's arrays.
     #[inline]
     pub fn result(self) -> usize {
@@ -153,19 +157,9 @@ impl Reference {
     }
 }
 
-impl PartialEq for Reference {
-    fn eq(&self, other: &Reference) -> bool {
-        std::ptr::eq(self.log, other.log) && (self.index, self.part) == (other.index, other.part)
-    }
-}
-
-impl Eq for Reference {}
-
-impl Hash for Reference {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        (std::ptr::from_ref(self.log), self.index, self.part).hash(hasher);
-    }
-}
+/// Tells a part of a node from any other that is alive.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct PartId(usize, u32, u32);
 
 impl Node {
     #[inline]

@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap;
 
 use super::Handle;
 use super::cursor::{LogCursor, Releases};
-use super::node::{Node, Reference, Visit};
+use super::node::{Node, PartId, Reference, Visit};
 use super::promise::StepOutputs;
 use super::recorder::PendingNode;
 use crate::ir::{Fingerprint, Op};
@@ -53,7 +53,7 @@ pub struct Snapshot {
     stamp: Option<NonZeroU32>,
     /// The entries that are not noted in their nodes, which another thread's snapshot had reached first. A tuple that another thread has
     /// stored only in part may have two: one as an op, for the flag `true`, and one that gives inputs.
-    contested: FxHashMap<(Reference, bool), usize>,
+    contested: FxHashMap<(PartId, bool), usize>,
     /// The positions of the inputs for which a tuple has no hint, by entry and result.
     unhinted_inputs: FxHashMap<(usize, usize), usize>,
     pub(super) inputs: Vec<Input>,
@@ -118,7 +118,7 @@ impl Snapshot {
         match self.own_visit(node) {
             Some(index) if self.entries[index].is_op == is_op => Some(index),
             _ if self.contested.is_empty() => None,
-            _ => self.contested.get(&(at.whole(), is_op)).copied(),
+            _ => self.contested.get(&(at.whole().id(), is_op)).copied(),
         }
     }
 
@@ -290,7 +290,7 @@ impl Snapshot {
         let at = at.whole();
         match (node.visit, self.stamp) {
             (None, Some(stamp)) => node.visit = Some(Visit { stamp, entry: self.entries.len() as u32 }),
-            _ => _ = self.contested.insert((at, is_op), self.entries.len()),
+            _ => _ = self.contested.insert((at.id(), is_op), self.entries.len()),
         }
         let is_tuple = node.counts.is_some();
         Entry { at, numbers: 0..0, operands: 0..0, is_op, is_tuple, depends_on_input: true }
