@@ -285,6 +285,8 @@ struct Training {
     optimizer: AnyOptimizer,
     average: Option<Average<Vec<Member>>>,
     snapshot: Option<(Vec<Member>, AnyOptimizer)>,
+    /// An optimizer drops a parameter's state with its last tensor, which must not depend on how long an observer holds one.
+    earlier_models: Vec<Vec<Member>>,
     hidden_number: Arc<AtomicU32>,
     norms: usize,
 }
@@ -310,11 +312,20 @@ impl Training {
             2 => Some(Average::exponential(&members, 0.75)),
             _ => None,
         };
-        Training { members, optimizer, average, snapshot: None, hidden_number, norms }
+        Training {
+            members,
+            optimizer,
+            average,
+            snapshot: None,
+            earlier_models: Vec::new(),
+            hidden_number,
+            norms,
+        }
     }
 
     /// Changes the model or the optimizer between two steps.
     fn disturb(&mut self, script: &mut Script) {
+        self.earlier_models.push(self.members.clone());
         let change = script.below(13);
         let position = script.below(self.members.len());
         script.note(format_args!("  change {change} at member {position}"));
