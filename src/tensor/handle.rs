@@ -84,7 +84,7 @@ pub struct Contents {
     pub(super) sites: usize,
     /// By position. Any other entry has that of the op which made its one result.
     pub(super) rules: FxHashMap<usize, GradientRule>,
-    /// The entries that only real tensors can be given to: a user's rules, and collectives.
+    /// The entries that only real tensors can be given to: custom gradients and collectives.
     pub(super) effects: Vec<usize>,
 }
 

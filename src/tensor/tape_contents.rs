@@ -170,7 +170,7 @@ impl Contents {
         self.arrays.len()
     }
 
-    /// The positions of the entries that only real tensors can be given to: a user's rules, and collectives.
+    /// The positions of the entries that only real tensors can be given to: custom gradients and collectives.
     pub fn effects(&self) -> &[usize] {
         &self.effects
     }
