@@ -68,3 +68,11 @@ fn work_on_weights_alone_is_done_once() {
     let _alive = scan(&Tensor::ones(16), &steps, |state, _| (state.matmul(&weight.tanh()).tanh(), ()));
     assert_eq!(left_in_scans("tanh"), [1]);
 }
+
+#[test]
+fn stacking_what_every_iteration_shares_needs_no_loop() {
+    let (weight, steps) = (Tensor::randn([2, 3]), Tensor::arange(9));
+    let (_, stacked) = scan(&Tensor::zeros(()), &steps, |state, _| (state, weight.tanh()));
+    assert_eq!(left_in_scans("input"), [0; 0]);
+    assert_eq!(stacked.to_vec::<f32>().unwrap(), weight.tanh().to_vec::<f32>().unwrap().repeat(9));
+}

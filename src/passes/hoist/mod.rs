@@ -42,13 +42,24 @@ fn push_scan(outer: &mut Graph, function: &Function, scan: Scan, operands: Vec<I
         outer.push_results(Op::Scan(function.with_body(it.body.clone()), it.scan), &it.operands);
     // What only passes through needs no loop.
     for (number, &output) in it.body.outputs.iter().enumerate() {
-        if let Op::Input(side, _) = it.body[output].op
-            && if number < scan.carries { side == number } else { it.scan.is_stacked(side) }
-        {
+        let Op::Input(side, _) = it.body[output].op else { continue };
+        if number < scan.carries {
+            if side == number {
+                results[number] = it.operands[side];
+            }
+        } else if it.scan.is_stacked(side) {
             results[number] = it.operands[side];
+        } else if side >= scan.carries {
+            results[number] = push_repeated(outer, it.operands[side], scan.length);
         }
     }
     sums.iter().for_each(|sum| sum.add_to(outer, &mut results));
     results.truncate(function.body.outputs.len());
     results
+}
+
+/// A stack whose every row is `row`.
+fn push_repeated(graph: &mut Graph, row: Id, length: usize) -> Id {
+    let shape = graph[row].ty.stacked(length).shape;
+    graph.push(Op::Broadcast { axes: (1..shape.len()).collect(), shape }, &[row])
 }
