@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Kind;
 
-/// A node's reference to its kind. All those in the kind's home log share one count of the `Arc`, which extras each op two atomic updates.
+/// A node's reference to its kind. All those in the kind's home log share one count of the `Arc`, which saves each op two atomic updates.
 pub struct KindUse(ManuallyDrop<Arc<Kind>>);
 
 impl KindUse {
