@@ -77,7 +77,7 @@ pub use tensor::{
     Combine, ConvOptions, GridOptions, Index, Indices, Int, Interpolation, Ints, Keep, Operand, Order,
     Padding, PoolOptions, ReduceAxes, ResizeOptions, Side, Tensor, TensorData, autocast, seed,
 };
-pub use trace::{assert_no_recompile, mark_step};
+pub use trace::{assert_no_recompile, mark_step, precompile};
 pub use types::{DType, Element, Error, Quantization, Result};
 
 /// What most model code needs.

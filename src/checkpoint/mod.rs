@@ -23,6 +23,7 @@ mod replace;
 mod safetensors;
 mod shards;
 mod training;
+mod variations;
 mod weights;
 
 use std::path::Path;

@@ -5,20 +5,21 @@ use std::path::Path;
 
 use indexmap::IndexMap;
 
-use super::Weights;
-use super::file;
 use super::layout::Stored;
 use super::names::{RESERVED, error, model_tensors};
+use super::{Weights, file, variations};
 use crate::module::Module;
 use crate::optim::{Optimizer, Owners, ParameterState, REMAINDER, Rule};
 use crate::tensor::{Tensor, keys};
-use crate::trace::{Generator, context};
+use crate::trace::{self, Generator, context};
 use crate::types::{DType, Result, Type};
 
 const RANDOM: &str = "random";
 const STEPS: &str = "steps";
 /// The metadata key of the [`Owners`], as JSON. Releases that do not know it ignore it.
 const OWNERS: &str = "markstep_owners";
+/// Likewise, that of the [`variations`].
+const SIZES: &str = "markstep_sizes";
 
 fn state_name(parameter: &str, part: &str) -> String {
     format!("optimizer.{parameter}.{part}")
@@ -58,7 +59,10 @@ pub fn save_training(
     let mut tensors = model_tensors(path.as_ref(), model)?;
     tensors.extend(state.into_iter().map(|(name, tensor)| (format!("{RESERVED}{name}"), tensor)));
     let owners = serde_json::to_string(&owners).expect("they are only strings");
-    file::write(path.as_ref(), tensors, &[(OWNERS, &owners)])
+    // A pending step may be the first of its form, or show that more sizes vary.
+    Tensor::evaluate(tensors.iter().map(|(_, tensor)| tensor), "saving")?;
+    let sizes = variations::to_text(&trace::variations());
+    file::write(path.as_ref(), tensors, &[(OWNERS, &owners), (SIZES, &sizes)])
 }
 
 /// Restores what [`save_training`] wrote. The optimizer keeps its own settings, such as its schedule, and
@@ -89,6 +93,9 @@ pub fn resume(
     let owners = weights.metadata().get(OWNERS).and_then(|owners| owners.as_str());
     let owners = owners.map(serde_json::from_str::<Owners>).transpose();
     let owners = owners.map_err(|cause| error(stored.path, format!("its {OWNERS} is damaged: {cause}")))?;
+    let sizes =
+        weights.metadata().get(SIZES).and_then(|sizes| sizes.as_str()).map(variations::from_text).transpose();
+    let sizes = sizes.map_err(|cause| error(stored.path, format!("its {SIZES} is damaged: {cause}")))?;
     weights.check(model)?;
     if let Some((name, _)) = stored.tensors.first() {
         let problem = format!("this optimizer has no use for {RESERVED}{name}; it was saved by another kind");
@@ -98,6 +105,7 @@ pub fn resume(
     optimizer.restore(model, steps, state, owners.as_ref());
     let generator = Generator { initialisations: random[1], samples: random[2], ..Generator::new(random[0]) };
     keys::install(generator, steps);
+    trace::resume_variations(sizes.unwrap_or_default());
     Ok(())
 }
 

@@ -97,6 +97,7 @@ impl Conv {
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let Conv { options, is_transposed, .. } = self;
         one_op!(
+            weight: self.weight,
             (Fingerprint::of(options), is_transposed),
             [x, weight = self.weight],
             [bias = self.bias.as_ref()],

@@ -32,7 +32,7 @@ impl Linear {
     /// From `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        one_op!((), [x, weight = self.weight], [bias = self.bias.as_ref()], {
+        one_op!(weight: self.weight, (), [x, weight = self.weight], [bias = self.bias.as_ref()], {
             let x = &Autocast::Half.apply(x);
             x.linear(&for_input("Linear", weight, x), optional_for_input("Linear", bias, x).as_ref())
         })

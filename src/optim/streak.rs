@@ -165,6 +165,7 @@ impl<R: Rule> Streak<R> {
         };
         let decays = Vec::from_iter(settings.iter().map(|settings| settings.weight_decay != 0.0));
         let key = rule.__form().map(|form| (tasks_key, form, decays));
+        arguments.mark_as_weights();
         arguments.extend(gradients.tensors());
         arguments.extend(&self.state);
         drop(gradients);

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::canonicalize::canonicalize;
-use super::cut::{Hints, cut};
+use super::cut::{Hints, by_sizes, cut, splice};
 use super::donate::donate;
 use super::epilogue::fuse_epilogues;
 use super::hoist::hoist;
 use super::in_place::read_before_updating;
 use super::loops::form_loops;
-use super::pad::{History, Padded, Probation, pad};
+use super::pad::{Decision, Dependence, History, Learning, Padded, pad};
 use super::quotients::round_exactly;
 use super::rematerialize::rematerialize;
 use super::rewrite::{Report, RewriteLevel, rewrite};
@@ -21,7 +21,7 @@ use super::schedule::schedule;
 use super::segment::Cut;
 use super::select::{is_claimed, replace_early_calls, select_kernels};
 use super::tile::tile;
-use crate::ir::{Function, Graph, Id, Op, PerNode};
+use crate::ir::{Fingerprint, Function, Graph, Id, Op, PerNode};
 use crate::target::{Routine, Target};
 use crate::transform::{Legend, inline, lower_checks, prune};
 use crate::types::{Sharding, Site};
@@ -36,6 +36,9 @@ pub struct Step {
     pub sites: PerNode<Site>,
     /// For each recorded op that is or holds a check, the node after the last that it became. Passes do not keep these up.
     pub check_ends: Vec<Id>,
+    /// Stands for the types of the weights that its layers and optimizers use. Where those differ, the model is another one, and not
+    /// this one at other sizes.
+    pub weights: Fingerprint,
 }
 
 impl Step {
@@ -46,6 +49,7 @@ impl Step {
             shardings: Vec::new(),
             sites: graph.per_node(site),
             check_ends: Vec::new(),
+            weights: Fingerprint(0),
             graph,
         }
     }
@@ -90,11 +94,9 @@ pub struct Pipeline<'a> {
     pub cut_time: Duration,
     loops: Notes,
     /// Without one, nothing is padded.
-    pub history: Option<&'a History>,
-    /// Whether a step may get new programs just to be padded less.
-    pub may_tighten: bool,
-    /// If the sizes of the last step's form keep changing, whether it was padded, or why not.
-    pub padding: Option<Result<Probation, String>>,
+    pub history: Option<(&'a History, Learning)>,
+    /// For the last step, if it could have been padded.
+    pub padding: Option<Decision>,
 }
 
 /// Evaluates `$pass` inside a tracing span, and adds its duration to `$total`.
@@ -116,7 +118,6 @@ impl Pipeline<'_> {
             cut_time: Duration::ZERO,
             loops: Notes::new(),
             history: None,
-            may_tighten: false,
             padding: None,
         }
     }
@@ -143,37 +144,48 @@ impl Pipeline<'_> {
         if may_reorder && has_control_flow(&graph) {
             graph = Cow::Owned(timed!(self.rewrite_time, "hoist", hoist(&graph)));
         }
-        let padded = timed!(self.rewrite_time, "pad", may_reorder.then(|| self.pad(&graph)).flatten());
-        let latest = padded.as_ref().map_or(&*graph, |padded| &padded.graph);
-        let latest = timed!(self.rewrite_time, "early kernels", replace_early_calls(latest, self.target));
-        let latest =
-            timed!(self.rewrite_time, "canonicalize", canonicalize(&latest, self.level, self.target));
-        let tiled = may_reorder
-            .then(|| timed!(self.rewrite_time, "tile", tile(&latest, self.target, step.devices())));
-        let latest = tiled.flatten().map_or(latest, Cow::Owned);
-        let ignores_sizes = padded.as_ref().is_some_and(|padded| padded.has_many_sizes);
-        let reports = (own_outputs..step.graph.outputs.len())
-            .map(|it| layout.as_ref().map_or(it, |layout| layout.output(it)));
-        let hints = Hints { gives_numbers_early: is_mostly_loops, reports: reports.collect(), ignores_sizes };
-        let mut cut = timed!(self.cut_time, "cut", cut(&latest, self.target, hints));
+        let padded = timed!(self.rewrite_time, "pad", self.pad(&graph, step.weights));
+        let latest = padded.as_ref().map_or(&*graph, |(padded, _)| &padded.graph);
+        let stretches =
+            padded.as_ref().and_then(|(_, it)| timed!(self.cut_time, "sizes", by_sizes(latest, it)));
+        let mut cut = if let Some(outer) = &stretches {
+            let inner = outer.segments.iter().map(|it| self.cut(&it.graph, step.devices(), Hints::default()));
+            splice(outer, inner.collect(), latest.inputs().len())
+        } else {
+            let reports = (own_outputs..step.graph.outputs.len())
+                .map(|it| layout.as_ref().map_or(it, |layout| layout.output(it)));
+            let hints = Hints { gives_numbers_early: is_mostly_loops, reports: reports.collect() };
+            self.cut(latest, step.devices(), hints)
+        };
         timed!(self.cut_time, "schedule", schedule(&mut cut));
         donate(
             &mut cut,
             layout.as_ref().map(|it| it.donatable(&step.donatable)).as_ref().unwrap_or(&step.donatable),
         );
-        padded.iter().for_each(|padded| padded.connect(&graph, &mut cut));
+        padded.iter().for_each(|(padded, _)| padded.connect(&graph, &mut cut));
         layout.into_iter().for_each(|layout| layout.connect(&mut cut));
-        form_loops(&mut cut, self.target);
+        // Which neighbours are alike would change with their buckets, and a loop is a program of its own.
+        if stretches.is_none() {
+            form_loops(&mut cut, self.target);
+        }
         Cut { legends, ..cut }
     }
 
-    fn pad(&mut self, graph: &Graph) -> Option<Padded> {
-        let (padded, padding) = match pad(graph, self.history?, self.target, self.may_tighten)? {
-            Ok((padded, probation)) => (Some(padded), Ok(probation)),
-            Err(reason) => (None, Err(reason)),
-        };
-        self.padding = Some(padding);
+    fn pad(&mut self, graph: &Graph, weights: Fingerprint) -> Option<(Padded, PerNode<Dependence>)> {
+        let (padded, decision) = pad(graph, weights, self.history?, self.target);
+        self.padding = Some(decision);
         padded
+    }
+
+    /// The cut, and the passes before it that weigh sizes, and so must see the padded ones.
+    fn cut(&mut self, graph: &Graph, devices: usize, hints: Hints) -> Cut {
+        let graph = timed!(self.rewrite_time, "early kernels", replace_early_calls(graph, self.target));
+        let graph = timed!(self.rewrite_time, "canonicalize", canonicalize(&graph, self.level, self.target));
+        let may_reorder = self.level >= RewriteLevel::Default;
+        let tiled =
+            may_reorder.then(|| timed!(self.rewrite_time, "tile", tile(&graph, self.target, devices)));
+        let graph = tiled.flatten().map_or(graph, Cow::Owned);
+        timed!(self.cut_time, "cut", cut(&graph, self.target, hints))
     }
 
     /// What became of the loops of the steps so far.

@@ -6,12 +6,12 @@ use std::thread::{Scope, ScopedJoinHandle};
 
 use super::diagnostics::explain::{Outline, Recompile, Trigger};
 use super::plan::{Plan, Runnable};
-use super::programs::Devices;
+use super::programs::{Devices, REFUSAL};
 use super::verdict::Dependences;
 use super::{KEPT_REPORTS, Runtime, Shared};
 use crate::backend::cpu::{cores, tuning};
 use crate::ir::{Fingerprint, Graph, Id};
-use crate::passes::pad::Revision;
+use crate::passes::pad::{Decision, Learning};
 use crate::passes::picture::graphviz;
 use crate::passes::pipeline::Step;
 use crate::passes::segment::{Cut, Segment};
@@ -20,26 +20,27 @@ use crate::types::{Error, Result, Site};
 /// The plans of about one iteration of a training loop.
 const RECENT_PLANS: usize = 8;
 
-/// Why a step is planned.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Occasion {
-    New,
-    /// It is new, but a test expects it to compile nothing.
-    ExpectedWarm,
-    /// Its plan is a padded one.
-    Revised(Revision),
-}
-
 impl Runtime {
-    /// Keeps the plan under `key`, and says why it was needed.
+    /// Keeps the plan under `key`, and says why it was needed. With `declares`, the step's sizes are taken to vary, and its
+    /// programs stay in memory for good.
     pub(crate) fn compile(
         &self,
         key: Fingerprint,
         step: Step,
         trigger: Trigger,
-        occasion: Occasion,
+        declares: bool,
     ) -> Result<(Arc<Plan>, Recompile)> {
-        let (plan, report) = self.0.build_plan(step, trigger, occasion)?;
+        let learning = match (declares, self.0.allows_compiles.load(Ordering::Relaxed)) {
+            (true, _) => Learning::Declaring,
+            (false, true) => Learning::On,
+            (false, false) => Learning::Off,
+        };
+        // An earlier plan of this very step would leave the report nothing to compare.
+        self.0.caches.plans.lock().pop(&key);
+        let (plan, report) = self.0.build_plan(step, trigger, learning)?;
+        if declares {
+            self.0.caches.pin(plan.programs());
+        }
         self.0.caches.plans.lock().put(key, plan.clone());
         Ok((plan, report))
     }
@@ -50,17 +51,17 @@ impl Shared {
         &self,
         mut step: Step,
         trigger: Trigger,
-        occasion: Occasion,
+        learning: Learning,
     ) -> Result<(Arc<Plan>, Recompile)> {
         let mesh = self.mesh_of(&step)?;
         let mut dependences = Dependences::of(&step);
         let target = if mesh.is_some() { self.target.on_a_mesh() } else { self.target };
         let (mut cut, loops, padding) = self.run_passes(&target, self.config.rewrite, |passes| {
-            let may_pad = self.config.padding && occasion != Occasion::Revised(Revision::Settled);
-            passes.history = (may_pad && mesh.is_none()).then_some(&self.caches.sizes);
-            passes.may_tighten = occasion != Occasion::ExpectedWarm;
+            passes.history = (self.config.pads() && mesh.is_none()).then_some((&self.caches.sizes, learning));
             (passes.on_step(&mut step), passes.loops(), passes.padding.take())
         });
+        let (lease, padding) =
+            padding.map_or_else(Default::default, |Decision { lease, outcome }| (lease, outcome));
         dependences.legends = std::mem::take(&mut cut.legends);
         if self.config.dry_run.is_some() {
             // A report of zeros would say that every check has failed.
@@ -74,28 +75,27 @@ impl Shared {
             Some(devices) => on_large_stack(|| self.partitioned_runnables(&mut cut, &step, devices))?,
             None => self.runnables_for(&cut),
         };
+        let outline = Outline::of(&step);
+        let runnables = runnables.map_err(|error| self.with_cause(error, &step, &outline, trigger));
         let (runnables, summaries): (Vec<_>, Vec<_>) = runnables?.into_iter().unzip();
         self.dump_launches(key, &cut, &runnables)?;
         if summaries.iter().any(Option::is_some) {
             tuning::trim_heap();
         }
-        let outline = Outline::of(&step);
-        let (difference, location) = match occasion {
-            Occasion::Revised(Revision::Settled) => ("its sizes have settled".into(), None),
-            Occasion::Revised(Revision::Tightened) => ("it may need less padding".into(), None),
-            // A padded step that compiles nothing can come at every iteration, and must be quick.
-            _ if padding.is_some() && summaries.iter().all(Option::is_none) => {
-                self.difference(&step, &outline, RECENT_PLANS)
-            }
-            _ => self.difference(&step, &outline, usize::MAX),
-        };
+        // A padded step that compiles nothing can come at every iteration, and must be quick.
+        let is_routine = padding.is_some() && summaries.iter().all(Option::is_none);
+        let (difference, location) =
+            self.difference(&step, &outline, if is_routine { RECENT_PLANS } else { usize::MAX });
         let report = Recompile {
             trigger: trigger.to_string(),
             difference,
             location,
             loops,
             padding: padding.as_ref().map(|outcome| match outcome {
-                Ok(_) => "its sizes keep changing, so they were padded".into(),
+                Ok(sizes) if sizes.is_empty() => {
+                    "its offsets or constants keep changing, so they became data".into()
+                }
+                Ok(sizes) => format!("its sizes keep changing, so they were padded: {sizes}"),
                 Err(reason) => format!("its sizes keep changing, but were not padded: {reason}"),
             }),
             programs: summaries.into_iter().flatten().collect(),
@@ -103,7 +103,8 @@ impl Shared {
         self.keep(&report);
         let plan = Plan {
             counts: self.count(&step, &cut, &runnables, trigger).map(Box::new),
-            probation: padding.and_then(Result::ok),
+            lease,
+            is_padded: matches!(padding, Some(Ok(_))),
             mesh,
             ..Plan::new(&step.graph, cut, runnables, outline, dependences)
         };
@@ -157,6 +158,16 @@ impl Shared {
             Some(is_fixed) => (Runnable::Loop(compiled, is_fixed.clone()), summary),
             None => (Runnable::Program(compiled), summary),
         })
+    }
+
+    /// Adds to a refusal to compile what made the step a new one.
+    fn with_cause(&self, error: Error, step: &Step, outline: &Outline, trigger: Trigger) -> Error {
+        if error != Error::Compile(REFUSAL.into()) {
+            return error;
+        }
+        let (difference, location) = self.difference(step, outline, usize::MAX);
+        let location = location.map(|site| format!(" (made at {site})")).unwrap_or_default();
+        Error::Compile(format!("{REFUSAL}, and {trigger} met a new step: {difference}{location}"))
     }
 
     /// From the most similar of the `latest` plans to be used.

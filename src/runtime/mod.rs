@@ -34,14 +34,13 @@ mod verdict;
 mod view;
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Once};
 
 pub use buffer::Buffer;
 use buffer::{Cropped, Gauge, Sharded};
 use cache::Caches;
-pub use compile::Occasion;
 pub use config::{BackendKind, Config, Platform};
 pub use diagnostics::counts::{LineCost, StepCounts};
 pub use diagnostics::explain::{Recompile, Trigger};
@@ -60,6 +59,7 @@ use crate::backend::cpu::tuning;
 use crate::backend::dry_run::compiler::Compiler;
 use crate::backend::{Backend, Described, DryRun, Gpu, Interpreter, Pjrt, Producer, Storage};
 use crate::ir::Fingerprint;
+use crate::passes::pad::History;
 use crate::target::Target;
 use crate::types::{Error, Literal, Result, Type};
 
@@ -107,6 +107,7 @@ struct Shared {
     backend: Box<dyn Backend>,
     target: Target,
     caches: Caches,
+    allows_compiles: AtomicBool,
     gauge: Arc<Gauge>,
     stacks: Arc<Stacks>,
     metrics: Mutex<Metrics>,
@@ -168,6 +169,7 @@ impl Runtime {
             target: if config.kernels { target } else { target.without_kernels() },
             backend,
             caches: Caches::new(&config),
+            allows_compiles: true.into(),
             stacks: Stacks::new(gauge.clone()).into(),
             gauge,
             metrics: Mutex::default(),
@@ -175,6 +177,12 @@ impl Runtime {
             step_counts: Mutex::default(),
             config,
         }))
+    }
+
+    /// While this is off, a step whose programs are neither in memory nor in the disk cache gives [`Error::Compile`] at once, in
+    /// place of waiting for the compiler. A service turns it off after [`precompile`](crate::precompile).
+    pub fn allow_compiles(&self, is_allowed: bool) {
+        self.0.allows_compiles.store(is_allowed, Relaxed);
     }
 
     /// The latest 64 steps that were not in the cache, oldest first.
@@ -207,7 +215,8 @@ impl Runtime {
     }
 
     pub(crate) fn cached_plan(&self, key: Fingerprint) -> Option<Arc<Plan>> {
-        let (plan, mut metrics) = (self.0.caches.plans.lock().get(&key).cloned(), self.0.metrics.lock());
+        let plan = self.0.caches.plans.lock().get(&key).filter(|plan| !plan.lease.has_ended()).cloned();
+        let mut metrics = self.0.metrics.lock();
         *if plan.is_some() { &mut metrics.step_hits } else { &mut metrics.step_misses } += 1;
         plan
     }
@@ -216,6 +225,10 @@ impl Runtime {
     pub(crate) fn loops(&self) -> usize {
         let is_loop = |runnable: &&plan::Runnable| matches!(runnable, plan::Runnable::Loop(..));
         self.0.caches.plans.lock().iter().flat_map(|(_, plan)| &plan.runnables).filter(is_loop).count()
+    }
+
+    pub(crate) fn history(&self) -> &History {
+        &self.0.caches.sizes
     }
 
     pub(crate) fn target(&self) -> &Target {

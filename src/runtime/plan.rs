@@ -13,11 +13,12 @@ use super::rows::{OutputRows, RowOf, input_rows};
 use super::verdict::{Dependences, Evidence};
 use crate::backend::Executable;
 use crate::ir::{Fingerprint, Graph};
-use crate::passes::pad::Probation;
+use crate::passes::pad::Lease;
 use crate::passes::segment::{Cut, Invocation, Segment};
 use crate::types::{Result, Sharding, Type};
 
 pub struct Compiled {
+    pub key: Fingerprint,
     pub executable: Box<dyn Executable>,
     pub inputs: Vec<Type>,
     pub outputs: Vec<Output>,
@@ -41,12 +42,17 @@ pub struct Output {
 }
 
 impl Compiled {
-    pub fn new(executable: Box<dyn Executable>, graph: &Graph, donations: &[(usize, usize)]) -> Compiled {
+    pub fn new(
+        key: Fingerprint,
+        executable: Box<dyn Executable>,
+        graph: &Graph,
+        donations: &[(usize, usize)],
+    ) -> Compiled {
         let output = |ty: Type| Output { bytes: ty.bytes(), ty, overwrites: None, sharding: None };
         let mut outputs = Vec::from_iter(graph.output_types().into_iter().map(output));
         donations.iter().for_each(|&(input, output)| outputs[output].overwrites = Some(input));
         let inputs = graph.inputs().iter().map(|&id| graph[id].ty.clone()).collect();
-        Compiled { executable, inputs, outputs, scalars: graph.scalar_count(), source: None }
+        Compiled { key, executable, inputs, outputs, scalars: graph.scalar_count(), source: None }
     }
 }
 
@@ -116,8 +122,8 @@ pub struct Plan {
     pub(super) dependences: Arc<Dependences>,
     /// Only in a dry run.
     pub(super) counts: Option<Box<Tally>>,
-    /// Only a padded plan has one.
-    pub probation: Option<Probation>,
+    pub lease: Lease,
+    pub is_padded: bool,
     /// The devices of a sharded step. Each of its programs runs on them all.
     pub mesh: Option<Arc<[usize]>>,
 }
@@ -156,7 +162,8 @@ impl Plan {
             outline,
             dependences: dependences.into(),
             counts: None,
-            probation: None,
+            lease: Lease::default(),
+            is_padded: false,
             mesh: None,
         }
     }
@@ -164,6 +171,13 @@ impl Plan {
     /// Whether the input with this number is stacked or padded before the first launch.
     pub fn rearranges(&self, input: usize) -> bool {
         self.is_rearranged.get(input) == Some(&true)
+    }
+
+    pub fn programs(&self) -> impl Iterator<Item = &Arc<Compiled>> {
+        self.runnables.iter().filter_map(|runnable| match runnable {
+            Runnable::Program(program) | Runnable::Loop(program, _) => Some(program),
+            Runnable::Collective => None,
+        })
     }
 
     pub fn blank_evidence(&self) -> Evidence {

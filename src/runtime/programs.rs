@@ -1,6 +1,7 @@
 //! Turns a segment into a program, by way of the caches: rewrite, lower, and load or compile.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Shared;
 use super::cache::disk;
@@ -14,6 +15,8 @@ use crate::passes::rewrite::{Report, RewriteLevel};
 use crate::passes::segment::Segment;
 use crate::target::Target;
 use crate::types::{Error, Result};
+
+pub(super) const REFUSAL: &str = "compiles are not allowed";
 
 /// Where a program runs.
 #[derive(Clone, Copy, Hash)]
@@ -39,6 +42,10 @@ impl Shared {
             summary = Some(summarize(key, &segment.graph, &report));
             Ok(Arc::new(compiled))
         });
+        if compiled.is_err() {
+            // Its cause may pass, and meanwhile it must not push a program out.
+            self.caches.forget_program(key);
+        }
         self.metrics.lock().segment_hits += u64::from(summary.is_none() && compiled.is_ok());
         Ok((compiled.clone()?, summary))
     }
@@ -74,7 +81,7 @@ impl Shared {
         self.dump(key, "hlo.pb", || program.hlo.clone())?;
         let executable = timed!(self, compile_time, "compile", self.load_or_compile(&program))?;
         self.check_fits(executable.scratch_bytes(), || "the scratch memory of one segment".into())?;
-        let mut compiled = Compiled::new(executable, &program.graph, &segment.donations);
+        let mut compiled = Compiled::new(key, executable, &program.graph, &segment.donations);
         for (output, sharding) in compiled.outputs.iter_mut().zip(shardings) {
             output.sharding = Some(sharding);
         }
@@ -96,6 +103,9 @@ impl Shared {
         if let Some(executable) = stored.and_then(|bytes| self.backend.load(program, &bytes).ok()) {
             self.metrics.lock().disk_hits += 1;
             return Ok(executable);
+        }
+        if !self.allows_compiles.load(Relaxed) {
+            return Err(Error::Compile(REFUSAL.into()));
         }
         let executable = self.backend.compile(program)?;
         self.metrics.lock().compiles += 1;

@@ -24,11 +24,18 @@ pub struct Arguments {
     /// Of each up to the last that a tape watches.
     marks: Vec<Marks>,
     types: Digest,
+    /// For the macro's [kind](Kind::weights).
+    weights: Option<Fingerprint>,
 }
 
 impl Arguments {
     pub fn with_capacity(count: usize) -> Arguments {
-        Arguments { handles: Vec::with_capacity(count), marks: Vec::new(), types: Digest::default() }
+        Arguments {
+            handles: Vec::with_capacity(count),
+            marks: Vec::new(),
+            types: Digest::default(),
+            weights: None,
+        }
     }
 
     #[inline]
@@ -52,6 +59,11 @@ impl Arguments {
             Some(list) => self.handles.push(list.as_operand().clone()),
             None => tensors.as_slice().iter().for_each(|tensor| self.push_of_known_type(tensor)),
         }
+    }
+
+    /// Says that the arguments so far are a model's weights.
+    pub fn mark_as_weights(&mut self) {
+        self.weights = Some(self.types_key());
     }
 
     pub fn types_key(&self) -> Fingerprint {
@@ -134,7 +146,12 @@ impl Macro {
             let draft = Draft::new(tensors.iter().map(Tensor::ty));
             let results = body(&draft.parameters);
             let optional = tensors.len() - lazy.count..tensors.len();
-            Macro::from(draft.finish(&results, Convention { optional, separate, ..Convention::default() }))
+            let mut finished =
+                draft.finish(&results, Convention { optional, separate, ..Convention::default() });
+            if let Some(kind) = &mut finished.kind {
+                kind.weights = arguments.weights;
+            }
+            Macro::from(finished)
         });
         for &number in &traced.reads {
             arguments.push_of_known_type(&(lazy.make)(number as usize));

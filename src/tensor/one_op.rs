@@ -16,8 +16,10 @@ use crate::trace::{self, Kind, Signature, context};
 ///
 /// The body runs only for new settings, types or autocast, and inside a traced function. So it may depend on nothing else, and may draw
 /// no random number and make no tensor from data. Any number in it is compiled in.
+///
+/// A layer starts with `weight: VALUE,`, whose type [tells its model from others](Kind::weights).
 macro_rules! one_op {
-    (($($setting:expr),*), [$($operand:ident $(= $value:expr)?),*], [$($optional:ident = $maybe:expr),*], $body:expr) => {{
+    ($(weight: $weight:expr,)? ($($setting:expr),*), [$($operand:ident $(= $value:expr)?),*], [$($optional:ident = $maybe:expr),*], $body:expr) => {{
         let operands: [Option<&Tensor>; _] = [$(Some(&one_op!(@first $($value,)? $operand)),)* $($maybe),*];
         let signature = $crate::tensor::one_op::signature(|| (), ($($setting,)*), &operands);
         match $crate::tensor::one_op::apply_known(&signature, &operands) {
@@ -26,7 +28,7 @@ macro_rules! one_op {
                 let run = $crate::tensor::one_op::Run::start(signature, &operands);
                 let [$(Some($operand),)* $($optional),*] = run.operands(&operands) else { unreachable!("they are given") };
                 let results = $body;
-                run.finish(results, &operands)
+                run.finish(results, &operands, one_op!(@first $(Some(&$weight),)? None))
             }
         }
     }};
@@ -97,7 +99,7 @@ impl Run {
 
     #[cold]
     #[track_caller]
-    pub fn finish<R: BodyOutput>(self, results: R, operands: &Operands) -> R {
+    pub fn finish<R: BodyOutput>(self, results: R, operands: &Operands, weight: Option<&Tensor>) -> R {
         let Run(Some((signature, draft))) = self else { return results };
         let separate = results.as_slice().len();
         let convention = Convention { separate, fixes_scalars: true, ..Convention::default() };
@@ -108,6 +110,7 @@ impl Run {
         if let Some(op) = only_op(&kind.op.functions()[0].body).filter(|_| separate == 1) {
             kind = trace::checked(Kind::new(op.clone(), operands.iter().map(|it| it.kind())));
         }
+        kind.weights = weight.map(|weight| weight.kind().type_key);
         context::with(|context| context.kinds.add_traced(signature, kind));
         R::apply_known(&signature, &operands).expect("it was just added")
     }

@@ -9,8 +9,10 @@ use std::mem::ManuallyDrop;
 use super::collectives::Collectives;
 use super::generator::{Draws, Generator};
 use super::kinds::Kinds;
+use super::precompile::Probe;
 use super::recorder::Recorder;
 use crate::distributed::Rank;
+use crate::passes::pad::Variations;
 use crate::runtime::{InFlight, Recompile, Runtime};
 use crate::types::DType;
 
@@ -31,6 +33,10 @@ pub struct Context {
     pub(super) in_flight: InFlight,
     /// Inside `assert_no_recompile`, the new steps that it has met.
     pub(super) recompiles: Option<Vec<Recompile>>,
+    /// Inside [`precompile`](super::precompile), what the present run has used.
+    pub(super) probe: Option<Probe>,
+    /// From a checkpoint, until the next step.
+    pub(super) resumed: Option<Variations>,
     will_be_emptied: bool,
 }
 

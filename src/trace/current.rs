@@ -8,7 +8,7 @@ use crate::types::Result;
 
 static DEFAULT: Mutex<Option<Runtime>> = Mutex::new(None);
 
-fn started() -> Option<Runtime> {
+pub(super) fn started() -> Option<Runtime> {
     context::with(|context| context.runtime.clone()).or_else(|| DEFAULT.lock().clone())
 }
 

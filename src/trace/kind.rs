@@ -34,6 +34,8 @@ pub struct Kind {
     pub number: Option<u64>,
     /// How the value is to be spread, if that is known before it is computed.
     pub sharding: Option<Arc<Sharding>>,
+    /// For a layer or an update, it stands for the types of the weights.
+    pub weights: Option<Fingerprint>,
     pub(super) has_checks: bool,
     /// Covers the op and the types of its operands.
     pub key: Fingerprint,
@@ -89,6 +91,7 @@ impl Kind {
             sites: PerNode::new(),
             request: None,
             number: None,
+            weights: None,
             key: type_key,
             type_key,
             derived: Mutex::default(),

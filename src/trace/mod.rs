@@ -21,6 +21,7 @@ pub mod memo;
 mod node;
 mod parts;
 mod plans;
+mod precompile;
 mod progress;
 mod promise;
 mod record;
@@ -41,7 +42,8 @@ pub use handle::{ExtraHandles, Handle, List};
 pub use kind::Kind;
 pub use kinds::Signature;
 pub use node::{QuickGuard, QuickLock};
-pub use plans::{assert_no_recompile, plan_for};
+pub use plans::{assert_no_recompile, plan_for, resume_variations, variations};
+pub use precompile::precompile;
 pub use record::{
     KindSource, attribute_to_caller, attribute_to_maker, checked, collective, deferred,
     discard_collectives_on_panic, host, placed, placeholder, record, record_op, record_results, scalar,

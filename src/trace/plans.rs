@@ -2,34 +2,54 @@
 
 use std::sync::Arc;
 
-use super::context;
+use super::{context, current};
 use crate::ir::Fingerprint;
+use crate::passes::pad::Variations;
 use crate::passes::pipeline::Step;
-use crate::runtime::{Occasion, Plan, Runtime, Trigger};
+use crate::runtime::{Plan, Runtime, Trigger};
 use crate::types::Result;
 
-/// `step` is called only on a miss, or when a padded plan is revised.
+/// `step` is called only if the plan has to be made.
 pub fn plan_for(
     runtime: &Runtime,
     key: Fingerprint,
     trigger: Trigger,
     step: impl FnOnce() -> Step,
 ) -> Result<Arc<Plan>> {
-    let cached = runtime.cached_plan(key);
-    // The step is warm, so a test that insists on that must not see it compile.
-    let expects_warm = || context::with(|context| context.recompiles.is_some());
-    let revision = cached.as_ref().and_then(|it| it.probation.as_ref()?.review()).filter(|_| !expects_warm());
-    let occasion = match (cached, revision) {
-        (_, Some(revision)) => Occasion::Revised(revision),
-        (Some(plan), None) => return Ok(plan),
-        (None, None) if expects_warm() => Occasion::ExpectedWarm,
-        (None, None) => Occasion::New,
-    };
-    let (plan, report) = runtime.compile(key, step(), trigger, occasion)?;
-    if plan.probation.is_none() || !report.programs.is_empty() {
-        context::with(|context| context.recompiles.as_mut().map(|met| met.push(report)));
+    let (resumed, is_probing) = context::with(|context| (context.resumed.take(), context.probe.is_some()));
+    if let Some(variations) = resumed {
+        runtime.history().restore(variations);
     }
+    // A cached plan may be from before the step's sizes were declared.
+    if !is_probing && let Some(plan) = runtime.cached_plan(key) {
+        return Ok(plan);
+    }
+    let (plan, report) = runtime.compile(key, step(), trigger, is_probing)?;
+    context::with(|context| {
+        if let Some(probe) = &mut context.probe {
+            probe.programs.extend(plan.programs().map(|program| program.key));
+            probe.leases.push(plan.lease.clone());
+        }
+        if let Some(met) = &mut context.recompiles
+            && (!plan.is_padded || !report.programs.is_empty())
+        {
+            met.push(report);
+        }
+    });
     Ok(plan)
+}
+
+/// Which sizes vary, as this thread's next step would find it. No backend is started.
+pub fn variations() -> Variations {
+    let mut variations = current::started().map(|runtime| runtime.history().variations()).unwrap_or_default();
+    // Of two for one form, the later is restored.
+    variations.extend(context::with(|context| context.resumed.clone()).into_iter().flatten());
+    variations
+}
+
+/// They take effect at this thread's next step, since only then is its runtime known.
+pub fn resume_variations(variations: Variations) {
+    context::with(|context| context.resumed = Some(variations));
 }
 
 /// Runs `body`, for a test that expects every step in it to be warm.

@@ -1,11 +1,12 @@
 //! A snapshot as a graph for the compiler. Only a step that is planned needs one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Kind;
 use super::cursor::LogCursor;
 use super::snapshot::Snapshot;
-use crate::ir::{EntityRef, Graph, Id, Op, Operands, PerNode};
+use crate::ir::{EntityRef, Fingerprint, Graph, Id, Op, Operands, PerNode};
 use crate::passes::pipeline::Step;
 use crate::transform::{Origin, expand_macros};
 use crate::types::Site;
@@ -31,7 +32,13 @@ impl Snapshot {
             donatable[position as usize] = false;
         }
         let sites = origins.values().map(site).collect();
-        Step { graph, donatable, shardings: self.shardings.clone(), sites, check_ends }
+        let is_op = |&(index, _): &(usize, _)| self.entries[index].is_op;
+        // Each counts once, however many iterations a loop over its layer has.
+        let weights = BTreeSet::from_iter(
+            ops.iter().enumerate().filter(is_op).filter_map(|(_, (kind, _))| kind.weights),
+        );
+        let weights = Fingerprint::of(&weights);
+        Step { graph, donatable, shardings: self.shardings.clone(), sites, check_ends, weights }
     }
 
     /// The kind and the line of each entry.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::ir::{Function, Graph, Id, Op, Operands, PerNode, Scan};
+use crate::ir::{EntityRef, Function, Graph, Id, Op, Operands, PerNode, Scan};
 
 /// The graph keeps its inputs, and reads each result of a tuple once. Also gives, for each new node, the one that it came from.
 pub fn prune(graph: &Graph) -> (Graph, PerNode<Id>) {
@@ -69,7 +69,11 @@ impl<'a> Liveness<'a> {
             renamed[id] = match (&node.op, self.tuples.get(&id)) {
                 (Op::Input(number, ty), _) => inputs[*number].then(|| new.push_input(ty.clone())),
                 _ if !self.is_live[id] => None,
-                (Op::Result(number, _), _) => Some(results[&(node.operands[0], *number)]),
+                (Op::Result(number, _), _) => {
+                    let result = results[&(node.operands[0], *number)];
+                    origins[result.index()] = id;
+                    Some(result)
+                }
                 (_, Some(narrowed)) => {
                     let operands: Operands = chosen(operands, &narrowed.operands).flatten().collect();
                     let numbers = chosen(0.., &narrowed.results).map(|number| (id, number));

@@ -1,11 +1,13 @@
 //! Sizes that keep changing stop compiling, and their padding reaches no value and no gradient.
 
+mod ahead;
+mod buckets;
 mod convolutions;
 
 use markstep::internals::padding_with_nan;
 use markstep::nn::{Attention, Conv, Embedding, Lstm, MultiheadAttention};
 use markstep::prelude::*;
-use markstep::{BackendKind, Config, ConvOptions, Order, PoolOptions, Runtime, assert_no_recompile};
+use markstep::{BackendKind, Config, ConvOptions, Order, PoolOptions, Runtime};
 
 use crate::helpers::*;
 use crate::properties::for_any_bytes;
@@ -33,8 +35,8 @@ fn with_nan<R>(test: impl FnOnce(&Runtime) -> R) -> R {
     on_xla_with(|config: &mut Config| *config = padding_with_nan(config.clone()), test)
 }
 
-/// Sizes from 17 to 32, of which the first three span that range.
-const SIZES: [usize; 8] = [32, 17, 23, 29, 18, 31, 24, 20];
+/// Sizes from 17 to 32. The second and the third meet both buckets of any multiple of them.
+const SIZES: [usize; 8] = [32, 17, 31, 29, 18, 23, 24, 20];
 
 /// Trains on each of the sizes in turn, which must compile nothing after the third and match the interpreter's exact steps.
 #[track_caller]
@@ -108,7 +110,7 @@ fn a_graph_network_takes_any_number_of_nodes_and_edges() {
 #[test]
 fn a_convolution_takes_any_batch_and_width() {
     assert_trains(Conv::new(2, 3, [3, 3], ConvOptions::new().padding(1)), |conv, size| {
-        let y = conv.forward(&wave(0.0, &[49 - size, 2, 4, 2 * size]));
+        let y = conv.forward(&wave(0.0, &[17 + size * 5 % 16, 2, 4, 2 * size]));
         y.max_pool2d(&PoolOptions::new(2)).square().mean(..)
     });
 }
@@ -175,59 +177,8 @@ fn a_padded_result_is_a_tensor_like_any_other() {
     );
 }
 
-fn total(size: usize) {
-    assert_eq!(value(&Tensor::new(vec![1f32; size]).sum(..)), size as f64);
-}
-
 #[test]
-fn a_size_that_settles_gets_its_exact_program() {
-    on_xla(|runtime| {
-        SIZES.into_iter().for_each(total);
-        assert_no_recompile(|| (17..=32).chain([25; 40]).for_each(total));
-        assert_eq!(runtime.metrics().compiles, 3);
-        (0..100).for_each(|_| total(25));
-        assert_eq!(runtime.metrics().compiles, 4);
-        let last = runtime.recompiles().pop().unwrap();
-        assert_eq!((&*last.difference, last.padding), ("its sizes have settled", None));
-    });
-}
-
-#[test]
-fn sizes_that_are_all_rare_never_settle_and_the_switch_turns_padding_off() {
-    on_xla(|runtime| {
-        [128, 65].into_iter().chain((0..4_000).map(|step| 65 + step * 37 % 64)).for_each(total);
-        assert_eq!(runtime.metrics().compiles, 3);
-    });
-    on_xla_with(
-        |config| config.padding = false,
-        |runtime| {
-            SIZES.into_iter().for_each(total);
-            assert_eq!(runtime.metrics().compiles, SIZES.len() as u64);
-        },
-    );
-}
-
-#[test]
-fn a_dear_step_is_padded_less_once_its_sizes_are_known() {
-    on_xla(|runtime| {
-        // The bytes of its result, with their padding.
-        let step = |rows: usize| {
-            let y = wave(0.0, &[rows, 256]).matmul(&wave(1.0, &[256, 256]));
-            mark_step().unwrap();
-            assert_eq!(y.size(0), rows);
-            runtime.metrics().live_bytes
-        };
-        let sizes = (0..128).map(|step| 256 - step * 37 % 128);
-        let first = Vec::from_iter(sizes.clone().map(step));
-        let (compiles, again) = (runtime.metrics().compiles, Vec::from_iter(sizes.clone().map(step)));
-        assert_eq!(runtime.metrics().compiles, compiles);
-        assert!(compiles <= 6 && first[3] == 256 * 1_024 && again[3] == 160 * 1_024, "{compiles}: {again:?}");
-        assert!(again.iter().sum::<usize>() * 5 < sizes.sum::<usize>() * 1_024 * 6, "{again:?}");
-    });
-}
-
-#[test]
-fn a_scan_of_any_length_keeps_its_one_program() {
+fn a_scan_has_a_program_for_each_bucket_of_its_length() {
     on_xla(|runtime| {
         let weights = wave(1.0, &[256, 256]);
         for len in (0..40).map(|step| 256 - step * 37 % 128) {
@@ -249,7 +200,7 @@ fn a_step_that_cannot_be_padded_says_why() {
         let reports = Vec::from_iter(runtime.recompiles().into_iter().filter_map(|report| report.padding));
         assert_eq!(
             reports,
-            ["its sizes keep changing, but were not padded: the channels of a grouped `conv` vary"]
+            ["its sizes keep changing, but were not padded: the channels of a grouped `conv` vary"; 2]
         );
     });
 }
@@ -263,7 +214,7 @@ fn a_small_step_does_not_take_the_program_of_a_large_one() {
             mark_step().unwrap();
             (shape[0] == 2).then_some(y)
         });
-        assert_eq!((last.is_some(), runtime.metrics().live_bytes), (true, 8 * 1_024 * 4));
+        assert_eq!((last.is_some(), runtime.metrics().live_bytes), (true, 2 * 1_024 * 4));
     });
 }
 

@@ -4,8 +4,8 @@ use std::cell::Cell;
 
 use markstep::RewriteLevel;
 use markstep::internals::{
-    Dot, Graph, Literal, Number, Op, Quantity, Reduction, Scalar, Target, Type, encode, form_of, interpret,
-    pad_to, pending_step, prune, tile,
+    Bucket, Dot, Graph, Literal, Number, Op, Quantity, Reduction, Scalar, Target, Type, encode, form_of,
+    interpret, pad_to, pending_step, prune, tile,
 };
 use markstep::nn::CrossEntropy;
 use markstep::prelude::*;
@@ -191,12 +191,12 @@ fn a_padded_step_holds_no_logits() {
 fn padded_to_24_positions(step: &Graph) -> (Graph, Vec<u64>) {
     let mut quantities = Vec::new();
     form_of(step, &mut quantities);
-    let capacity = |quantity: &Quantity| match quantity {
-        Quantity::Size(20 | 21) => Some(24),
-        Quantity::Size(60 | 63) => Some(72),
+    let bucket = |quantity: &Quantity| match *quantity {
+        Quantity::Size(class @ (20 | 21)) => Some(Bucket { class, capacity: 24 }),
+        Quantity::Size(class @ (60 | 63)) => Some(Bucket { class, capacity: 72 }),
         _ => None,
     };
-    let padded = pad_to(step, &Vec::from_iter(quantities.iter().map(capacity))).unwrap();
+    let padded = pad_to(step, &Vec::from_iter(quantities.iter().map(bucket))).unwrap();
     let mut scalars = vec![0; padded.scalars.len()];
     for (_, node) in padded.graph.iter() {
         if let Op::Scalar(number, _) = node.op {

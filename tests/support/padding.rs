@@ -27,11 +27,13 @@ fn padded(exact: &Program, seed: u64) -> Option<Program> {
     let (graph, mut quantities) = (prune(&inline(&exact.graph, &|_| false).0).0, Vec::new());
     let draw = |number: usize| xxh3_64_with_seed(&number.to_le_bytes(), seed) as usize;
     form_of(&graph, &mut quantities);
-    let capacity = |(position, quantity): (usize, &Quantity)| match *quantity {
-        Quantity::Size(size) => (draw(size) % 3 > 0).then(|| size.max(1) + draw(size) % 4),
-        Quantity::Setting(_) => (draw(position) % 2 > 0).then_some(0),
+    let bucket = |(position, quantity): (usize, &Quantity)| match *quantity {
+        Quantity::Size(size) => {
+            (draw(size) % 3 > 0).then(|| Bucket { class: size, capacity: size.max(1) + draw(size) % 4 })
+        }
+        Quantity::Setting(_) => (draw(position) % 2 > 0).then_some(Bucket { class: position, capacity: 0 }),
     };
-    let padded = match pad_to(&graph, &Vec::from_iter(quantities.iter().enumerate().map(capacity))) {
+    let padded = match pad_to(&graph, &Vec::from_iter(quantities.iter().enumerate().map(bucket))) {
         Err(reason) if reason.contains("grouped") => return None,
         outcome => outcome.unwrap_or_else(|reason| panic!("{reason} in\n{graph}")),
     };

@@ -89,9 +89,7 @@ impl Client {
             let api = Box::leak(Box::new(Api::load(&canonical).map_err(unusable)?));
             // SAFETY: the call takes no arguments.
             unsafe { api.call(sys::PluginInitialize {}) }.map_err(failed)?;
-            // The CPU plugin reports no version of its own, so the file stands in for one.
-            let file = canonical.metadata().ok().map(|file| (file.len(), file.modified().ok()));
-            let identity = format!("{:?}", (&canonical, file, flags));
+            let identity = format!("{:?}", (source.identity(&canonical), flags));
             let is_pinned = install::is_pinned(&canonical);
             plugins.push(Plugin { path: canonical, api, is_pinned, identity, clients: Vec::new() });
         }

@@ -147,6 +147,19 @@ impl PluginSource {
         }
     }
 
+    /// Stands for the plugin's version, which the CPU's does not report. A package has the same on every machine, so that a
+    /// cache of programs can be copied. A user's file may be built again in place.
+    pub fn identity(&self, library: &Path) -> String {
+        let file = library.metadata().ok();
+        let len = file.as_ref().map(|file| file.len());
+        match (self, sample_hash(library)) {
+            (PluginSource::Installed { package, .. }, Ok(samples)) => {
+                format!("{:?}", (&package.folder, len, samples))
+            }
+            _ => format!("{:?}", (library, len, file.and_then(|file| file.modified().ok()))),
+        }
+    }
+
     /// What to do if the file at `path` does not load.
     pub fn remedy(&self, path: &Path) -> String {
         match self {

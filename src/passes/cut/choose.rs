@@ -32,13 +32,12 @@ const MAX_REPEATS: usize = 32;
 type Piece = Range<usize>;
 
 /// Pieces that cover the line, in order.
-pub fn pieces(line: &Line, target: &Target, ignores_sizes: bool) -> Vec<Piece> {
+pub fn pieces(line: &Line, target: &Target) -> Vec<Piece> {
     let whole = 0..line.len();
     if line.len() < target.max_uncut_nodes {
         return vec![whole];
     }
-    let sized = ignores_sizes.then(|| repeats::tokens(line, false));
-    Chooser { line, tokens: repeats::tokens(line, ignores_sizes), sized, target }.split(whole, 1)
+    Chooser { line, tokens: repeats::tokens(line), target }.split(whole, 1)
 }
 
 pub fn saves_compile_time(cut: &Cut, flow: &Flow) -> bool {
@@ -49,15 +48,13 @@ pub fn saves_compile_time(cut: &Cut, flow: &Flow) -> bool {
 struct Chooser<'a> {
     line: &'a Line<'a>,
     tokens: Vec<u64>,
-    /// The tokens with their sizes, if the others ignore those.
-    sized: Option<Vec<u64>>,
     target: &'a Target,
 }
 
 impl Chooser<'_> {
     /// `range` runs `times` times in a step.
     fn split(&self, range: Piece, times: u64) -> Vec<Piece> {
-        let candidates = repeats::find(self.line, &self.tokens, self.sized.as_deref(), range.clone());
+        let candidates = repeats::find(self.line, &self.tokens, range.clone());
         // Most nodes saved is usually the best order. It fails when several kinds of submodule share a part,
         // which saves more than any one kind does but splits them all; favouring length avoids that.
         let rankings: [fn(u64, u64) -> u64; 2] = [|len, saved| len * saved, |len, saved| len * len * saved];
@@ -115,8 +112,7 @@ impl Chooser<'_> {
         let largest_bytes = nodes.clone().map(|&id| self.line.flow.graph[id].ty.bytes()).max().unwrap_or(0);
         let is_looped =
             repeat.crossing_bytes <= MAX_CARRIED_BYTES && self.target.shares_among_cores(largest_bytes);
-        // Each mix of sizes in a batch would be a program of its own.
-        if is_looped || self.sized.is_some() {
+        if is_looped {
             return starts.iter().map(|&start| start..start + len).collect();
         }
         let run_ns =

@@ -3,7 +3,7 @@
 //! The nodes are put in a line ([`order`]), the line is cut around whatever repeats ([`repeats`], [`choose`])
 //! and wherever the limit or memory demands ([`limit`], [`memory`]), and each piece becomes a graph of its own ([`extract`]). Any cut
 //! of the line computes the same, so the heuristics can cost time but never change a result. Everything here
-//! is deterministic and takes O(n log n).
+//! is deterministic and takes O(n log n). A padded step may first be cut between its [`sizes`].
 
 mod choose;
 mod extract;
@@ -13,8 +13,11 @@ mod narrow;
 mod order;
 mod overlap;
 mod repeats;
+mod sizes;
 
 use std::ops::Range;
+
+pub use sizes::{by_sizes, splice};
 
 use super::flow::{Flow, Line};
 use super::segment::Cut;
@@ -24,20 +27,15 @@ use crate::target::Target;
 /// The smallest parameter limit that can be asked for.
 pub const MIN_LIMIT: usize = 8;
 
+#[derive(Default)]
 pub struct Hints {
     /// The step's single numbers, such as its loss, can then be read while the rest of it runs.
     pub gives_numbers_early: bool,
     /// The numbers of the outputs that report on checks. Reading a number needs them too.
     pub reports: Vec<usize>,
-    /// Stretches count as repeats even if their sizes differ.
-    pub ignores_sizes: bool,
 }
 
-pub fn cut(
-    graph: &Graph,
-    target: &Target,
-    Hints { gives_numbers_early, reports, ignores_sizes }: Hints,
-) -> Cut {
+pub fn cut(graph: &Graph, target: &Target, Hints { gives_numbers_early, reports }: Hints) -> Cut {
     let limit = target.parameter_limit;
     assert!(limit >= MIN_LIMIT, "the configuration enforces the smallest limit");
     let graph = narrow::narrow_wide_ops(graph, limit);
@@ -58,10 +56,10 @@ pub fn cut(
         extract::segments(&line, pieces.flat_map(|piece| limit::split(&line, piece, limit)))
     };
     let whole = vec![0..line.len(); 1];
-    let pieces = choose::pieces(&line, target, ignores_sizes);
+    let pieces = choose::pieces(&line, target);
     // Collectives cut the line in any case, so keeping it whole would only give more programs.
     let is_split = pieces != whole && !graph.iter().any(|(_, node)| node.op.is_collective());
     let cut = cut_at(pieces);
     // Pieces that looked alike may turn out to be wired differently, and then nothing was gained.
-    if is_split && !ignores_sizes && !choose::saves_compile_time(&cut, &flow) { cut_at(whole) } else { cut }
+    if is_split && !choose::saves_compile_time(&cut, &flow) { cut_at(whole) } else { cut }
 }

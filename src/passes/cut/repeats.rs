@@ -8,9 +8,9 @@ use std::cmp::Reverse;
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::Range;
 
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet, FxHasher};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 
-use crate::ir::{Id, Op};
+use crate::ir::Op;
 use crate::passes::flow::Line;
 
 const ANCHOR_LEN: usize = 8;
@@ -19,8 +19,6 @@ const ANCHOR_LEN: usize = 8;
 const NEAR: usize = 12;
 /// The search visits at most this many tokens for each one on the line.
 const EFFORT: usize = 64;
-/// Comparing the sizes in every window takes time for each node of a repeat.
-const MAX_COMPARED_LEN: usize = 256;
 /// What one more value across a boundary counts as, so that small values count too.
 const BYTES_PER_VALUE: i64 = 256;
 
@@ -32,22 +30,17 @@ pub struct Repeat {
     pub crossing_bytes: u64,
 }
 
-pub fn tokens(line: &Line, ignores_sizes: bool) -> Vec<u64> {
+pub fn tokens(line: &Line) -> Vec<u64> {
     let (flow, graph) = (line.flow, line.flow.graph);
     let token = |(position, &id)| {
         let (node, mut hasher) = (&graph[id], FxHasher::default());
-        let hash_type = |id: Id, hasher: &mut FxHasher| match &graph[id].ty {
-            ty if ignores_sizes => (ty.dtype, ty.rank()).hash(hasher),
-            ty => ty.hash(hasher),
-        };
         match &node.op {
             Op::Scalar(..) | Op::Scalars(..) => {}
-            op if ignores_sizes => (op.name(), flow.is_output(id)).hash(&mut hasher),
             op => (op, flow.is_output(id)).hash(&mut hasher),
         }
-        node.operands.iter().chain([&id]).for_each(|&id| hash_type(id, &mut hasher));
+        node.operands.iter().chain([&id]).for_each(|&id| graph[id].ty.hash(&mut hasher));
         for source in flow.sources(id) {
-            hash_type(source, &mut hasher);
+            graph[source].ty.hash(&mut hasher);
             line.position(source).map_or(NEAR, |earlier| NEAR.min(position - earlier)).hash(&mut hasher);
         }
         hasher.finish()
@@ -55,8 +48,8 @@ pub fn tokens(line: &Line, ignores_sizes: bool) -> Vec<u64> {
     line.nodes.iter().enumerate().map(token).collect()
 }
 
-/// Candidates within `range`. They may overlap one another. If `tokens` ignore sizes, `sized` are those that do not.
-pub fn find(line: &Line, tokens: &[u64], sized: Option<&[u64]>, range: Range<usize>) -> Vec<Repeat> {
+/// Candidates within `range`. They may overlap one another.
+pub fn find(line: &Line, tokens: &[u64], range: Range<usize>) -> Vec<Repeat> {
     let mut anchors: FxHashMap<u64, Vec<usize>> = FxHashMap::default();
     for (position, run) in range.clone().zip(tokens[range.clone()].windows(ANCHOR_LEN)) {
         anchors.entry(FxBuildHasher.hash_one(run)).or_default().push(position);
@@ -64,7 +57,7 @@ pub fn find(line: &Line, tokens: &[u64], sized: Option<&[u64]>, range: Range<usi
     let mut anchors: Vec<Vec<usize>> = anchors.into_values().filter(|found| found.len() > 1).collect();
     anchors.sort_unstable_by_key(|found| (Reverse(found.len()), found[0]));
 
-    let mut search = Search { line, tokens, sized, range: range.clone(), effort: EFFORT * range.len() };
+    let mut search = Search { line, tokens, range: range.clone(), effort: EFFORT * range.len() };
     // For each position, the fewest occurrences that a repeat covering it has.
     let mut covered_by = vec![usize::MAX; range.len()];
     let mut repeats = Vec::new();
@@ -89,7 +82,6 @@ pub fn find(line: &Line, tokens: &[u64], sized: Option<&[u64]>, range: Range<usi
 struct Search<'a> {
     line: &'a Line<'a>,
     tokens: &'a [u64],
-    sized: Option<&'a [u64]>,
     range: Range<usize>,
     effort: usize,
 }
@@ -122,19 +114,10 @@ impl Search<'_> {
         };
         let first = anchors[typical] - left;
         let crossing = self.crossing_bytes(first..first + left + right - len + 1, len);
-        // A window that spans two members would be a program for each pair of their sizes.
-        let programs = |shift: usize| match self.sized.filter(|_| len <= MAX_COMPARED_LEN) {
-            Some(sized) => {
-                FxHashSet::from_iter(starts_at(shift).into_iter().map(|at| &sized[at..at + len])).len()
-            }
-            None => 1,
-        };
-        let costs =
-            Vec::from_iter(crossing.iter().enumerate().map(|(shift, &bytes)| (programs(shift), bytes)));
-        let least = costs.iter().copied().min().unwrap_or_default();
-        let cheapest = (0..costs.len()).filter(|&shift| costs[shift] == least);
+        let least = crossing.iter().copied().min().unwrap_or_default();
+        let cheapest = (0..crossing.len()).filter(|&shift| crossing[shift] == least);
         let starts = cheapest.map(starts_at).min_by_key(|starts| Reverse(starts.len())).unwrap_or_default();
-        Repeat { len, starts, crossing_bytes: least.1 as u64 }
+        Repeat { len, starts, crossing_bytes: least as u64 }
     }
 
     /// Walks away from all the anchors at once, for at most `limit` steps, while more than half read the same

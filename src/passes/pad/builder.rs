@@ -6,6 +6,7 @@
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::buckets::Bucket;
 use crate::ir::{Binary, Comparison, Graph, Id, Indexing, Op};
 use crate::types::{Axes, DType, Number, Shape, Type};
 
@@ -13,19 +14,23 @@ use crate::types::{Axes, DType, Number, Shape, Type};
 pub struct Extent {
     pub size: usize,
     /// `None` for a size that is compiled in.
-    pub capacity: Option<usize>,
+    pub bucket: Option<Bucket>,
 }
 
 pub type Extents = SmallVec<[Extent; 4]>;
 
 impl Extent {
+    pub fn fixed(size: usize) -> Extent {
+        Extent { size, bucket: None }
+    }
+
     pub fn varies(self) -> bool {
-        self.capacity.is_some()
+        self.bucket.is_some()
     }
 
     /// The length of the axis in the padded graph.
     pub fn held(self) -> usize {
-        self.capacity.unwrap_or(self.size)
+        self.bucket.map_or(self.size, |bucket| bucket.capacity)
     }
 }
 
@@ -51,7 +56,8 @@ pub struct Builder<'a> {
     pub graph: Graph,
     /// One list serves a step and all of its functions.
     pub scalars: &'a mut Vec<Scalar>,
-    masked: FxHashMap<(Id, usize, usize, u64), Id>,
+    /// By the array, the axis, its bucket and the filling.
+    masked: FxHashMap<(Id, usize, Option<Bucket>, u64), Id>,
 }
 
 impl Builder<'_> {
@@ -132,7 +138,7 @@ impl Builder<'_> {
             _ => (x, None),
         };
         let (axis, ty) = (order.map_or(axis, |order| order.at(axis)), self.ty(source));
-        let key = (source, axis, extent.size, ty.dtype.encode(fill));
+        let key = (source, axis, extent.bucket, ty.dtype.encode(fill));
         let masked = self.masked.get(&key).copied().unwrap_or_else(|| {
             let fill = self.graph.push(Op::constant(fill, ty), &[]);
             self.filled(source, axis, extent, fill)

@@ -88,9 +88,8 @@ impl Builder<'_> {
         let bodies = [repair.graph, keep];
 
         let unbuilt = Function::new(REPAIR, Graph::default(), None).expect("it calls nothing");
-        let no_length = Extent { size: 0, capacity: None };
         let operands = [&[needs_repair], &operands[..]].concat();
-        self.control_flow(&Op::Cond([unbuilt.clone(), unbuilt]), &bodies, operands, no_length)[0]
+        self.control_flow(&Op::Cond([unbuilt.clone(), unbuilt]), &bodies, operands, Extent::fixed(0))[0]
     }
 
     /// The convolution over only the pairs of true elements.

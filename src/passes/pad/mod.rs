@@ -1,29 +1,37 @@
 //! Makes one program serve steps that differ only in sizes: those axes are padded, and their true sizes become data.
 //!
-//! Nothing is inferred about how sizes relate. The [`history`] of the step's form ([`outline`]) says which numbers vary, and each
-//! op's [`rules`] work out from its own what it needs as run-time scalars. So the pass runs again for every new set of sizes, and
+//! The [`variation`] of the step's [`form`] says which numbers vary, [`buckets`] how far each is padded, and each op's [`rules`] work
+//! out from its own what it needs as run-time scalars. So the pass runs again for every new set of sizes, and within a bucket
 //! gives the same graph with other scalars.
 
+mod buckets;
 mod builder;
 mod control_flow;
 mod conv;
+mod dependence;
+mod form;
 mod history;
-pub mod outline;
+mod relations;
 mod reshape;
 mod rules;
-
-pub use builder::Scalar;
-use builder::{Array, Builder, Extent, Extents};
-use history::Advice;
-pub use history::{History, Probation, Revision};
-use outline::quantities_of;
+mod variation;
 
 use std::sync::Arc;
 
+use buckets::Buckets;
+pub use buckets::{Bucket, fine_capacity};
+pub use builder::Scalar;
+use builder::{Array, Builder, Extent, Extents};
+pub use dependence::Dependence;
+use dependence::Origin;
+use form::quantities_of;
+pub use form::{Quantity, form_of};
+pub use history::{History, Learning, Lease, Variations};
 use rustc_hash::FxHashMap;
+pub use variation::{Class, Variation};
 
 use super::segment::{Cut, Padding, Slot};
-use crate::ir::{Attributes, Function, Graph, Id, Op, PerNode, cost};
+use crate::ir::{Attributes, EntityRef, Fingerprint, Function, Graph, Id, Op, PerNode, cost};
 use crate::target::{Routine, Target};
 use crate::transform::prune;
 use crate::types::{Number, Type};
@@ -32,67 +40,96 @@ use crate::types::{Number, Type};
 const MAX_ELEMENTS: usize = 1 << 40;
 /// The rate at which inputs are padded, through the host.
 const HOST_BYTES_PER_NS: u64 = 2;
-/// A size that is used this often may settle, however little its padding costs.
-const MAX_PATIENCE: u64 = 32;
 
 pub struct Padded {
     pub graph: Graph,
     pub scalars: Vec<Scalar>,
-    /// Its members differ in their capacities, and anew at each step.
-    pub has_many_sizes: bool,
+    origins: PerNode<Origin>,
 }
 
-/// `None` unless steps of this form keep changing size. An error says why such a step must be exact.
+/// What became of a step.
+pub struct Decision {
+    pub lease: Lease,
+    /// `None` unless its sizes vary. It says what they were padded to, or else why they must be exact.
+    pub outcome: Option<Result<String, String>>,
+}
+
+/// `weights` are [the step's](super::pipeline::Step::weights).
 pub fn pad(
     graph: &Graph,
-    history: &History,
+    weights: Fingerprint,
+    (history, learning): (&History, Learning),
     target: &Target,
-    may_tighten: bool,
-) -> Option<Result<(Padded, Probation), String>> {
-    let Advice { capacities, has_many_sizes, counts } = history.meet(graph, may_tighten.then_some(target))?;
-    Some(pad_to(graph, &capacities).and_then(|padded| {
-        let new = &padded.graph;
-        let largest =
-            new.iter().filter(|(_, node)| !node.op.is_view()).map(|(_, node)| node.ty.bytes()).max();
-        if largest.zip(target.memory_bytes).is_some_and(|(largest, memory)| largest > memory / 4) {
-            return Err("an array would take over a quarter of the memory".into());
+) -> (Option<(Padded, PerNode<Dependence>)>, Decision) {
+    let mut quantities = Vec::new();
+    let form = Fingerprint::of(&(form_of(graph, &mut quantities), weights));
+    let (variation, lease) = history.meet(form, &quantities, learning);
+    let Some(variation) = variation else { return (None, Decision { lease, outcome: None }) };
+    let buckets = Buckets::choose(graph, &quantities, &variation);
+    let padded = pad_to(graph, &buckets.of_quantities(&variation)).and_then(|padded| {
+        check_fits(&padded.graph, target)?;
+        // Declared sizes must find their programs, however much it costs.
+        if !variation.is_declared && waste_ns(graph, &padded.graph, target) > cost::of_compiling(graph.len())
+        {
+            return Err("the padding would take longer than a compile".into());
         }
-        let inputs = graph.inputs().iter().zip(new.inputs()).filter(|&(&a, &b)| graph[a].ty != new[b].ty);
-        let copying = inputs.map(|(_, &id)| new[id].ty.bytes() as u64 / HOST_BYTES_PER_NS).sum();
-        let repairs = new.iter().filter(|(_, node)| conv::is_repair(&node.op));
-        let skipped_ns: u64 = repairs.map(|(id, _)| cost::of_node(new, id)).sum();
-        let extra_ns = cost::of_graph(new).saturating_sub(cost::of_graph(graph).saturating_add(skipped_ns))
-            / target.speed;
-        let waste = extra_ns.saturating_add(copying);
-        match cost::of_compiling(graph.len()) / waste.max(1) {
-            0 => Err("the padding would take longer than a compile".into()),
-            uses => Ok((Padded { has_many_sizes, ..padded }, Probation::new(counts, uses.min(MAX_PATIENCE)))),
+        Ok(padded)
+    });
+    match padded {
+        Ok(padded) => {
+            let dependences =
+                dependence::of_nodes(graph, &padded.graph, &padded.origins, &variation, &buckets);
+            (Some((padded, dependences)), Decision { lease, outcome: Some(Ok(buckets.describe())) })
         }
-    }))
+        Err(reason) => (None, Decision { lease, outcome: Some(Err(reason)) }),
+    }
 }
 
-/// The graph must be inlined. `capacities` are for its quantities, and alike for sizes that must be equal.
-pub fn pad_to(graph: &Graph, capacities: &[Option<usize>]) -> Result<Padded, String> {
+fn check_fits(padded: &Graph, target: &Target) -> Result<(), String> {
+    let largest = padded.iter().filter(|(_, node)| !node.op.is_view()).map(|(_, node)| node.ty.bytes()).max();
+    match largest.zip(target.memory_bytes) {
+        Some((largest, memory)) if largest > memory / 4 => {
+            Err("an array would take over a quarter of the memory".into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// How much longer the padded graph takes, with the padding of its inputs.
+fn waste_ns(exact: &Graph, padded: &Graph, target: &Target) -> u64 {
+    let inputs = exact.inputs().iter().zip(padded.inputs()).filter(|&(&a, &b)| exact[a].ty != padded[b].ty);
+    let copying_ns = inputs.map(|(_, &id)| padded[id].ty.bytes() as u64 / HOST_BYTES_PER_NS).sum();
+    let repairs = padded.iter().filter(|(_, node)| conv::is_repair(&node.op));
+    let skipped_ns: u64 = repairs.map(|(id, _)| cost::of_node(padded, id)).sum();
+    let extra_ns = cost::of_graph(padded).saturating_sub(cost::of_graph(exact).saturating_add(skipped_ns));
+    (extra_ns / target.speed).saturating_add(copying_ns)
+}
+
+/// The graph must be inlined. `buckets` are for its quantities, and alike for sizes that must be equal.
+pub fn pad_to(graph: &Graph, buckets: &[Option<Bucket>]) -> Result<Padded, String> {
     let mut scalars = Vec::new();
-    let graph = prune(&pad_graph(graph, &mut &*capacities, &mut scalars, false)?).0;
-    Ok(Padded { graph, scalars, has_many_sizes: false })
+    let (graph, origins) = pad_graph(graph, &mut &*buckets, &mut scalars, false)?;
+    let (graph, kept) = prune(&graph);
+    Ok(Padded { origins: kept.values().map(|&old| origins[old]).collect(), graph, scalars })
 }
 
-/// Takes the capacities that it uses. With `only_resizes`, the padding counts as true elements.
+/// Takes the buckets that it uses. With `only_resizes`, the padding counts as true elements.
 fn pad_graph(
     old: &Graph,
-    capacities: &mut &[Option<usize>],
+    buckets: &mut &[Option<Bucket>],
     scalars: &mut Vec<Scalar>,
     only_resizes: bool,
-) -> Result<Graph, String> {
-    let (mut builder, mut arrays) = (Builder::new(scalars), PerNode::<Array>::with_capacity(old.len()));
+) -> Result<(Graph, PerNode<Origin>), String> {
+    let mut builder = Builder::new(scalars);
+    let mut arrays = PerNode::<Array>::with_capacity(old.len());
+    let mut origins = Vec::<Origin>::new();
     let mut tuples = FxHashMap::<Id, Vec<Id>>::default();
     for (id, node) in old.iter() {
-        let (quantities, before) = (quantities_of(node), *capacities);
-        let own = capacities.split_off(..quantities.len()).expect("each quantity has its capacity");
-        let extent = |(&size, &capacity): (&usize, &Option<usize>)| match only_resizes {
-            true => Extent { size: capacity.unwrap_or(size), capacity: None },
-            false => Extent { size, capacity },
+        let (quantities, before) = (quantities_of(node), *buckets);
+        let own = buckets.split_off(..quantities.len()).expect("each quantity has its bucket");
+        let extent = |(&size, &bucket): (&usize, &Option<Bucket>)| match only_resizes {
+            true => Extent::fixed(Extent { size, bucket }.held()),
+            false => Extent { size, bucket },
         };
         let extents: Extents = node.ty.shape.iter().zip(own).map(extent).collect();
         if extents.iter().fold(1, |count, it| it.held().max(1).saturating_mul(count)) > MAX_ELEMENTS {
@@ -114,18 +151,13 @@ fn pad_graph(
                 {
                     return Err(format!("only the batch of `{}` may vary", routine.name()));
                 }
-                let pad_body = |it: &Arc<Function>| {
-                    pad_graph(
-                        &it.body,
-                        capacities,
-                        builder.scalars,
-                        only_resizes || takes_zeros || routine.is_some(),
-                    )
-                };
+                let only_resizes = only_resizes || takes_zeros || routine.is_some();
+                let pad_body =
+                    |it: &Arc<Function>| Ok(pad_graph(&it.body, buckets, builder.scalars, only_resizes)?.0);
                 let bodies = op.functions().iter().map(pad_body);
                 let bodies = bodies.collect::<Result<Vec<Graph>, String>>()?;
                 let ids = Vec::from_iter(operands.iter().map(|operand| operand.id));
-                let is_exact = before[..before.len() - capacities.len()].iter().all(Option::is_none);
+                let is_exact = before[..before.len() - buckets.len()].iter().all(Option::is_none);
                 let results = match op {
                     _ if is_exact => builder.graph.push_results(op.clone(), &ids),
                     Op::Call(function) if takes_zeros || routine.is_some() => {
@@ -141,17 +173,22 @@ fn pad_graph(
                     }),
                     _ => {
                         let size = if let Op::Scan(_, scan) = op { scan.length } else { 0 };
-                        builder.control_flow(op, &bodies, ids, Extent { size, capacity: setting })
+                        builder.control_flow(op, &bodies, ids, Extent { size, bucket: setting })
                     }
                 };
                 // Only its results read a tuple.
                 tuples.entry(id).or_insert(results).first().copied().unwrap_or(id)
             }
         };
+        origins.resize(builder.graph.len(), Origin { node: id, is_result: false });
+        let maker = if let Op::Result(..) = node.op { node.operands[0] } else { id };
+        if !node.op.is_tuple() && origins[new.index()].node == maker {
+            origins[new.index()] = Origin { node: id, is_result: true };
+        }
         arrays.push(Array { id: new, extents });
     }
     builder.graph.outputs = old.outputs.iter().map(|&output| arrays[output].id).collect();
-    Ok(builder.graph)
+    Ok((builder.graph, origins.into()))
 }
 
 impl Padded {

@@ -1,5 +1,6 @@
 //! Each op on padded arrays. Padding is masked where it is read, so that nothing need keep it clean.
 
+use super::buckets::Bucket;
 use super::builder::{Array, Builder, Extent, Scalar, held};
 use crate::ir::{Binary, Comparison, Id, Indexing, Node, Op, Operands, dilated};
 use crate::types::{DType, Number, Type};
@@ -175,36 +176,38 @@ impl Builder<'_> {
 
     fn concat(&mut self, parts: &[Array], axis: usize, len: usize) -> Id {
         let (ids, extents): (Vec<Id>, Vec<Extent>) = parts.iter().map(|it| (it.id, it.extents[axis])).unzip();
-        // A cache that grows at its end is written in place.
-        if extents[0].varies() && parts.len() > 1 && !extents[1..].iter().any(|extent| extent.varies()) {
-            let (first, rest) =
-                (self.resized(ids[0], axis, len), self.graph.push(Op::Concat(axis), &ids[1..]));
-            let start = self.scalar(Scalar::Bits(extents[0].size as u64), Type::scalar(DType::I64));
-            return self.graph.push(Op::DynamicUpdate(axis), &[first, rest, start]);
-        }
-        let (joined, followed) = (self.graph.push(Op::Concat(axis), &ids), &extents[..extents.len() - 1]);
+        let followed = &extents[..extents.len() - 1];
         if !followed.iter().any(|extent| extent.varies()) {
+            let joined = self.graph.push(Op::Concat(axis), &ids);
             return self.resized(joined, axis, len);
         }
-        // Each position skips the padding of the parts that end before it.
-        let positions = self.positions(len);
-        let (mut sources, mut end, none) = (positions, 0, self.constant(0, positions));
-        for extent in followed {
-            end += extent.size;
-            if let Some(capacity) = extent.capacity {
-                let [end, padding] =
-                    [end, capacity - extent.size].map(|it| self.datum(it as i128, positions));
-                let is_after = self.compare(Comparison::Ge, positions, end);
-                let skipped = self.graph.push(Op::Select, &[is_after, padding, none]);
-                sources = self.binary(Binary::Add, sources, skipped);
-            }
+        // A cache that grows at its end is written in place.
+        if !extents[1..].iter().any(|extent| extent.varies()) {
+            let first = self.resized(ids[0], axis, len);
+            let rest = self.graph.push(Op::Concat(axis), &ids[1..]);
+            return self.written(first, axis, rest, extents[0].size);
         }
-        self.take(joined, axis, sources)
+        // Each part overwrites the padding of the one before. No op reads two parts, so the step can be cut between their sizes.
+        let mut joined = self.resized(ids[0], axis, 2 * len);
+        let mut end = extents[0].size;
+        for (&part, extent) in ids.iter().zip(&extents).skip(1) {
+            let part = self.resized(part, axis, extent.held().min(len));
+            joined = self.written(joined, axis, part, end);
+            end += extent.size;
+        }
+        self.resized(joined, axis, len)
+    }
+
+    /// `x` with all of `part`, which must fit, from `start` on.
+    fn written(&mut self, x: Id, axis: usize, part: Id, start: usize) -> Id {
+        let start = self.scalar(Scalar::Bits(start as u64), Type::scalar(DType::I64));
+        self.graph.push(Op::DynamicUpdate(axis), &[x, part, start])
     }
 }
 
-/// One axis with all of the elements.
+/// One axis with all of the elements. It is of no class that the step has.
 fn flattened(extents: &[Extent]) -> Extent {
-    let capacity = extents.iter().any(|it| it.varies()).then(|| held(extents).iter().product());
-    Extent { size: extents.iter().map(|it| it.size).product(), capacity }
+    let bucket = Bucket { class: usize::MAX, capacity: held(extents).iter().product() };
+    let varies = extents.iter().any(|it| it.varies());
+    Extent { size: extents.iter().map(|it| it.size).product(), bucket: varies.then_some(bucket) }
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use disk::DiskCache;
 use lru::LruCache;
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use super::config::Config;
 use super::plan::{Compiled, Plan};
@@ -21,6 +22,8 @@ type ProgramCell = Arc<OnceLock<Result<Arc<Compiled>>>>;
 pub struct Caches {
     pub plans: Mutex<LruCache<Fingerprint, Arc<Plan>>>,
     programs: Mutex<LruCache<Fingerprint, ProgramCell>>,
+    /// Those that were compiled ahead. They are never evicted.
+    pinned: Mutex<FxHashMap<Fingerprint, ProgramCell>>,
     pub disk: Option<DiskCache>,
     pub sizes: History,
 }
@@ -32,17 +35,29 @@ impl Caches {
             opened.inspect_err(|error| tracing::warn!(%error, ?folder, "running without the disk cache")).ok()
         });
         let entries = NonZeroUsize::new(config.cache_entries).expect("the settings have been checked");
-        Caches { plans: bounded(entries), programs: bounded(entries), disk, sizes: History::default() }
+        Caches {
+            plans: bounded(entries),
+            programs: bounded(entries),
+            pinned: Mutex::default(),
+            disk,
+            sizes: History::default(),
+        }
     }
 
     pub fn program(&self, key: Fingerprint) -> ProgramCell {
-        let mut programs = self.programs.lock();
-        let cell = programs.get_or_insert_mut(key, ProgramCell::default);
-        // A failure is not kept, because its cause may pass.
-        if matches!(cell.get(), Some(Err(_))) {
-            *cell = ProgramCell::default();
+        let pinned = self.pinned.lock().get(&key).cloned();
+        pinned.unwrap_or_else(|| self.programs.lock().get_or_insert(key, ProgramCell::default).clone())
+    }
+
+    pub fn forget_program(&self, key: Fingerprint) {
+        self.programs.lock().pop(&key);
+    }
+
+    pub fn pin<'a>(&self, programs: impl Iterator<Item = &'a Arc<Compiled>>) {
+        for program in programs {
+            self.pinned.lock().insert(program.key, Arc::new(OnceLock::from(Ok(program.clone()))));
+            self.forget_program(program.key);
         }
-        cell.clone()
     }
 }
 

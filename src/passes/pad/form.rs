@@ -6,12 +6,18 @@ use smallvec::SmallVec;
 
 use crate::ir::{Fingerprint, Graph, Node, Op, Scan};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Quantity {
     /// The length of an axis or of a scan.
     Size(usize),
     /// Any other number that may follow from a size, such as an offset, or the divisor of a mean.
     Setting(u64),
+}
+
+impl Quantity {
+    pub fn size(self) -> Option<usize> {
+        if let Quantity::Size(size) = self { Some(size) } else { None }
+    }
 }
 
 /// The sizes of the node's axes, and then those of its op's numbers that may vary.
@@ -26,6 +32,12 @@ pub fn quantities_of(node: &Node) -> SmallVec<[Quantity; 8]> {
         _ => {}
     }
     quantities
+}
+
+/// The node's own, and those of its functions.
+pub fn count_quantities(node: &Node) -> usize {
+    let inner = node.op.functions().iter().flat_map(|function| function.body.iter());
+    quantities_of(node).len() + inner.map(|(_, node)| count_quantities(node)).sum::<usize>()
 }
 
 /// Adds each node's quantities, followed by those of its functions, and gives a hash of all else.
