@@ -9,10 +9,10 @@ use std::mem::ManuallyDrop;
 use super::collectives::Collectives;
 use super::generator::{Draws, Generator};
 use super::kinds::Kinds;
-use super::precompile::Probe;
 use super::recorder::Recorder;
 use crate::distributed::Rank;
-use crate::passes::pad::Variations;
+use crate::ir::Fingerprint;
+use crate::passes::pad::{Lease, Variations};
 use crate::runtime::{InFlight, Recompile, Runtime};
 use crate::types::DType;
 
@@ -33,11 +33,19 @@ pub struct Context {
     pub(super) in_flight: InFlight,
     /// Inside `assert_no_recompile`, the new steps that it has met.
     pub(super) recompiles: Option<Vec<Recompile>>,
-    /// Inside [`precompile`](super::precompile), what the present run has used.
+    /// Only inside `precompile`.
     pub(super) probe: Option<Probe>,
     /// From a checkpoint, until the next step.
     pub(super) resumed: Option<Variations>,
     will_be_emptied: bool,
+}
+
+/// What the steps of one run of the user's code have used.
+#[derive(Default)]
+pub(super) struct Probe {
+    /// Their keys.
+    pub programs: Vec<Fingerprint>,
+    pub leases: Vec<Lease>,
 }
 
 /// Empties the context when it is destroyed. The generator stays, so that no number is drawn twice.

@@ -9,21 +9,15 @@ use std::ops::RangeInclusive;
 use indicatif::{ProgressBar, ProgressStyle};
 use rustc_hash::FxHashMap;
 
-use super::{context, mark_step};
+use super::context::{self, Probe};
+use super::mark_step;
 use crate::ir::Fingerprint;
 use crate::passes::pad::{Lease, fine_capacity};
+use crate::runtime::Runtime;
 use crate::types::{Error, Result};
 
 /// Of the ends of buckets. Each takes a run of the user's code, and about one in 2^N a compile.
 const MAX_COMBINATIONS: usize = 1 << 14;
-
-/// What one run of the user's code has used.
-#[derive(Default)]
-pub struct Probe {
-    /// Stands for the programs of each step.
-    pub(super) programs: Vec<Fingerprint>,
-    pub(super) leases: Vec<Lease>,
-}
 
 /// Compiles the programs that `run` needs for any sizes within `ranges`, so that no later call of the same code waits for the compiler.
 ///
@@ -56,7 +50,7 @@ pub fn precompile<const N: usize, E: From<Error>>(
     if let Some(range) = ranges.iter().find(|range| range.is_empty()) {
         panic!("precompile: the range {range:?} is empty");
     }
-    if !crate::runtime::Runtime::current()?.config().pads() {
+    if !Runtime::current()?.config().pads() {
         return Err(Error::Config("precompile needs padding, and so the default rewrite level".into()).into());
     }
     let seeds = ranges.each_ref().map(ends_of_buckets);
