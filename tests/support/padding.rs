@@ -63,24 +63,32 @@ pub fn padded_equals_exact(runtime: &Runtime, bytes: &[u8]) {
     }
 }
 
-/// Tensor code, its gradient and a state that it carries give at changing sizes what they give with no padding. Returns how many
-/// of the steps were padded.
+/// Tensor code, its gradient and a state that it carries give at changing sizes what they give with no padding. Half of the time it
+/// has a second branch, with sizes of its own. Returns how many of the steps were padded.
 pub fn changing_sizes_equal_exact_ones(backend: BackendKind, bytes: &[u8]) -> usize {
     let draw = |number: usize| xxh3_64_with_seed(bytes, number as u64) as usize;
-    let size = |step: usize, axis: usize| {
-        2 + draw(if draw(axis) % 3 == 0 { 3 + axis } else { 6 + 3 * step + axis }) % 9
+    let size = |turn: usize, axis: usize| {
+        2 + draw(if draw(axis) % 3 == 0 { 3 + axis } else { 6 + 3 * turn + axis }) % 9
     };
+    let branches = 1 + draw(101) % 2;
     let run = || {
-        let mut state = Tensor::new(1f64);
+        let mut states = vec![Tensor::new(1f64); branches];
         let step = |step: usize| {
-            let shape = Vec::from_iter((0..=draw(100) % 3).map(|axis| size(step, axis)));
-            let elements =
-                (0..shape.iter().product()).map(|index: usize| (draw(index + step) % 9) as f64 - 4.0);
-            let x = Tensor::from_slice(&Vec::from_iter(elements), &shape[..]) + state.sum(..) % 3.0;
-            let (y, pull) = markstep::vjp(std::slice::from_ref(&x), |x| scripts::function(bytes, &x[0]));
-            state = pull(&x).remove(0);
+            let mut results = Vec::new();
+            for branch in 0..branches {
+                let turn = step * branches + branch;
+                let shape = Vec::from_iter((0..=draw(100) % 3).map(|axis| size(turn, axis)));
+                let elements =
+                    (0..shape.iter().product()).map(|index: usize| (draw(index + turn) % 9) as f64 - 4.0);
+                // The second branch reads what the first has just made.
+                let carried = states[(branch + 1) % branches].sum(..) % 3.0;
+                let x = Tensor::from_slice(&Vec::from_iter(elements), &shape[..]) + carried;
+                let (y, pull) = markstep::vjp(std::slice::from_ref(&x), |x| scripts::function(bytes, &x[0]));
+                states[branch] = pull(&x).remove(0);
+                results.extend([y, states[branch].clone()]);
+            }
             markstep::mark_step().unwrap();
-            [&y, &state].map(|it| it.to_vec::<f64>().unwrap())
+            Vec::from_iter(results.iter().map(|it| it.to_vec::<f64>().unwrap()))
         };
         Vec::from_iter((0..6).map(step))
     };
