@@ -7,8 +7,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::ir::Fingerprint;
 use crate::passes::pad::{Class, Quantity, Variation, Variations};
 
-/// A form's hash, whether it is declared, the class of each quantity, and the classes.
-type SavedForm = (u128, bool, Vec<u32>, Vec<SavedClass>);
+/// A form's hash, the class of each quantity, and the classes.
+type SavedForm = (u128, Vec<u32>, Vec<SavedClass>);
 /// Whether it is of sizes, its first value, and whether it varies.
 type SavedClass = (bool, u64, bool);
 
@@ -19,7 +19,7 @@ pub fn to_text(variations: &Variations) -> String {
         Quantity::Setting(bits) => (false, bits, class.varies),
     };
     let form = |(form, it): &(Fingerprint, Arc<Variation>)| -> SavedForm {
-        (form.0, it.is_declared, it.class_of.clone(), it.classes.iter().map(class).collect())
+        (form.0, it.class_of.clone(), it.classes.iter().map(class).collect())
     };
     let json =
         serde_json::to_string(&Vec::from_iter(variations.iter().map(form))).expect("they are only numbers");
@@ -34,12 +34,12 @@ pub fn from_text(text: &str) -> Result<Variations, String> {
         first: if is_size { Quantity::Size(value as usize) } else { Quantity::Setting(value) },
         varies,
     };
-    let form = |(form, is_declared, class_of, classes): SavedForm| {
+    let form = |(form, class_of, classes): SavedForm| {
         if class_of.iter().any(|&number| number as usize >= classes.len()) {
             return Err("it names a class that it lacks".to_string());
         }
         let classes = classes.into_iter().map(class).collect();
-        Ok((Fingerprint(form), Arc::new(Variation { class_of, classes, is_declared })))
+        Ok((Fingerprint(form), Arc::new(Variation { class_of, classes })))
     };
     forms.into_iter().map(form).collect()
 }

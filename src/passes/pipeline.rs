@@ -94,7 +94,7 @@ pub struct Pipeline<'a> {
     pub cut_time: Duration,
     loops: Notes,
     /// Without one, nothing is padded.
-    pub history: Option<(&'a History, Learning)>,
+    pub history: Option<(&'a History, Learning<'a>)>,
     /// For the last step, if it could have been padded.
     pub padding: Option<Decision>,
 }

@@ -1,6 +1,7 @@
 //! A step's inputs and outputs, between the form that tensors have and the one that its plan wants: stacked, or padded.
 
 use super::buffer::{Buffer, Cropped, Slots};
+use super::programs::is_refusal;
 use super::unstack::view_of;
 use super::{Inputs, Plan, Rows, Runtime, stacks, view};
 use crate::passes::segment::{Padding, Stack};
@@ -71,7 +72,11 @@ impl Runtime {
     /// A copy of a `ty`, in the corner of a `wanted`.
     fn resized(&self, buffer: &Buffer, ty: &Type, wanted: &Type) -> Result<Buffer> {
         if !self.is_near(buffer) {
-            return self.resize_on_device(view_of(buffer, ty), wanted);
+            match self.resize_on_device(view_of(buffer, ty), wanted) {
+                // Compiling ahead cannot meet each exact size, and the host needs no program.
+                Err(error) if is_refusal(&error) => {}
+                resized => return resized,
+            }
         }
         match Cropped::of(buffer) {
             Some(Cropped { whole, padded, .. }) => {

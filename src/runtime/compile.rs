@@ -6,12 +6,12 @@ use std::thread::{Scope, ScopedJoinHandle};
 
 use super::diagnostics::explain::{Outline, Recompile, Trigger};
 use super::plan::{Plan, Runnable};
-use super::programs::{Devices, REFUSAL};
+use super::programs::{Devices, REFUSAL, is_refusal};
 use super::verdict::Dependences;
 use super::{KEPT_REPORTS, Runtime, Shared};
 use crate::backend::cpu::{cores, tuning};
 use crate::ir::{Fingerprint, Graph, Id};
-use crate::passes::pad::{Decision, Learning};
+use crate::passes::pad::{Decision, Declaration, Learning};
 use crate::passes::picture::graphviz;
 use crate::passes::pipeline::Step;
 use crate::passes::segment::{Cut, Segment};
@@ -21,24 +21,24 @@ use crate::types::{Error, Result, Site};
 const RECENT_PLANS: usize = 8;
 
 impl Runtime {
-    /// Keeps the plan under `key`, and says why it was needed. With `declares`, the step's sizes are taken to vary, and its
-    /// programs stay in memory for good.
+    /// Keeps the plan under `key`, and says why it was needed. A step that is part of a `declaration` keeps
+    /// its programs in memory for good.
     pub(crate) fn compile(
         &self,
         key: Fingerprint,
         step: Step,
         trigger: Trigger,
-        declares: bool,
+        declaration: Option<&Declaration>,
     ) -> Result<(Arc<Plan>, Recompile)> {
-        let learning = match (declares, self.0.allows_compiles.load(Ordering::Relaxed)) {
-            (true, _) => Learning::Declaring,
-            (false, true) => Learning::On,
-            (false, false) => Learning::Off,
+        let learning = match declaration {
+            Some(declaration) => Learning::Declaring(declaration),
+            None if self.0.allows_compiles.load(Ordering::Relaxed) => Learning::On,
+            None => Learning::Off,
         };
         // An earlier plan of this very step would leave the report nothing to compare.
         self.0.caches.plans.lock().pop(&key);
         let (plan, report) = self.0.build_plan(step, trigger, learning)?;
-        if declares {
+        if declaration.is_some() {
             self.0.caches.pin(plan.programs());
         }
         self.0.caches.plans.lock().put(key, plan.clone());
@@ -162,7 +162,7 @@ impl Shared {
 
     /// Adds to a refusal to compile what made the step a new one.
     fn with_cause(&self, error: Error, step: &Step, outline: &Outline, trigger: Trigger) -> Error {
-        if error != Error::Compile(REFUSAL.into()) {
+        if !is_refusal(&error) {
             return error;
         }
         let (difference, location) = self.difference(step, outline, usize::MAX);

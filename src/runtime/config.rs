@@ -255,11 +255,11 @@ impl Config {
         Ok((source, options))
     }
 
-    /// The plugin that compiles for a dry run.
     pub(crate) fn pads(&self) -> bool {
         self.padding && self.rewrite >= RewriteLevel::Default
     }
 
+    /// The plugin that compiles for a dry run.
     pub(super) fn compiler_plugin(&self) -> PluginSource {
         self.plugin.clone().map_or_else(|| self.installed(Package::cuda_compiler(13)), PluginSource::File)
     }

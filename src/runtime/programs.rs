@@ -18,6 +18,10 @@ use crate::types::{Error, Result};
 
 pub(super) const REFUSAL: &str = "compiles are not allowed";
 
+pub(super) fn is_refusal(error: &Error) -> bool {
+    matches!(error, Error::Compile(message) if message == REFUSAL)
+}
+
 /// Where a program runs.
 #[derive(Clone, Copy, Hash)]
 pub enum Devices<'a> {

@@ -5,6 +5,7 @@
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 
 use super::collectives::Collectives;
 use super::generator::{Draws, Generator};
@@ -12,7 +13,7 @@ use super::kinds::Kinds;
 use super::recorder::Recorder;
 use crate::distributed::Rank;
 use crate::ir::Fingerprint;
-use crate::passes::pad::{Lease, Variations};
+use crate::passes::pad::{Declaration, Lease, Variations};
 use crate::runtime::{InFlight, Recompile, Runtime};
 use crate::types::DType;
 
@@ -43,7 +44,8 @@ pub struct Context {
 /// What the steps of one run of the user's code have used.
 #[derive(Default)]
 pub(super) struct Probe {
-    /// Their keys.
+    pub declaration: Arc<Declaration>,
+    /// By their keys.
     pub programs: Vec<Fingerprint>,
     pub leases: Vec<Lease>,
 }

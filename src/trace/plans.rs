@@ -16,15 +16,18 @@ pub fn plan_for(
     trigger: Trigger,
     step: impl FnOnce() -> Step,
 ) -> Result<Arc<Plan>> {
-    let (resumed, is_probing) = context::with(|context| (context.resumed.take(), context.probe.is_some()));
+    let resumed = context::with(|context| context.resumed.take());
+    let declaration = context::with(|context| Some(context.probe.as_ref()?.declaration.clone()));
     if let Some(variations) = resumed {
         runtime.history().restore(variations);
     }
     // A cached plan may be from before the step's sizes were declared.
-    if !is_probing && let Some(plan) = runtime.cached_plan(key) {
+    if declaration.is_none()
+        && let Some(plan) = runtime.cached_plan(key)
+    {
         return Ok(plan);
     }
-    let (plan, report) = runtime.compile(key, step(), trigger, is_probing)?;
+    let (plan, report) = runtime.compile(key, step(), trigger, declaration.as_deref())?;
     context::with(|context| {
         if let Some(probe) = &mut context.probe {
             probe.programs.extend(plan.programs().map(|program| program.key));

@@ -1,28 +1,31 @@
 //! Compiles ahead all that some code needs for any sizes within given ranges.
 //!
-//! Code may do anything with a size, so the only way to learn its programs is to run it. It runs at both ends of each bucket. Where two
-//! neighbouring runs used different programs, as when a length is halved or has 1 added, it also runs between them.
+//! Code may do anything with a size, so the only way to learn its programs is to run it, and the ranges have too many combinations to run
+//! them all. So the search starts from each set of sizes that has needed a new program, and changes one size at a time.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::context::{self, Probe};
 use super::mark_step;
 use crate::ir::Fingerprint;
-use crate::passes::pad::{Lease, fine_capacity};
+use crate::passes::pad::{Declaration, Lease, fine_capacity};
 use crate::runtime::Runtime;
-use crate::types::{Error, Result};
+use crate::types::{Error, MAX_ELEMENTS, Result};
 
-/// Of the ends of buckets. Each takes a run of the user's code, and about one in 2^N a compile.
-const MAX_COMBINATIONS: usize = 1 << 14;
+/// The most sets of sizes that may need new programs.
+const MAX_STARTS: usize = 4096;
+/// So many sizes on either side of a start are tried, since a size's remainder may choose the ops, as it does for patches.
+const NEIGHBOURS: usize = 16;
 
 /// Compiles the programs that `run` needs for any sizes within `ranges`, so that no later call of the same code waits for the compiler.
 ///
-/// It calls `run` with some of those sizes. Make up inputs of them, and compute and read just what a real call does. The steps do run,
-/// so train only a clone. On a terminal, a bar shows the progress.
+/// It calls `run` with some of those sizes. Make up inputs of them, and compute and read just what a real call does, on this thread.
+/// The thread's random numbers then go on as if nothing had been drawn. On a terminal, a bar shows the progress.
 ///
 /// ```
 /// # use markstep::prelude::*;
@@ -32,58 +35,158 @@ const MAX_COMBINATIONS: usize = 1 << 14;
 ///
 /// markstep::Runtime::current()?.allow_compiles(false);
 /// embed(&Tensor::from_slice(&[1f32; 4 * 11], [11, 4]))?;
-/// # markstep::Runtime::current()?.allow_compiles(true);
 /// # Ok::<(), markstep::Error>(())
 /// ```
 ///
+/// The steps do run. For training, have `run` clone the model and the optimizer and take two steps, since a first step is another
+/// program than the later ones.
+///
 /// # Errors
-/// The first that `run` gives. [`Error::Config`] if [padding](crate::Config::padding) is off, or if the ranges together have more than
-/// 16,384 combinations of their buckets' ends.
+/// The first that `run` gives. [`Error::Config`] if [padding](crate::Config::padding) is off, if `run` evaluates nothing, or once
+/// 4,096 sets of sizes have each needed new programs.
 ///
 /// # Panics
-/// If a range is empty.
+/// If a range is empty, or ends past the limit on a tensor's elements.
 #[track_caller]
 pub fn precompile<const N: usize, E: From<Error>>(
     ranges: [RangeInclusive<usize>; N],
     mut run: impl FnMut([usize; N]) -> Result<(), E>,
 ) -> Result<(), E> {
-    if let Some(range) = ranges.iter().find(|range| range.is_empty()) {
-        panic!("precompile: the range {range:?} is empty");
-    }
-    if !Runtime::current()?.config().pads() {
-        return Err(Error::Config("precompile needs padding, and so the default rewrite level".into()).into());
-    }
-    let seeds = ranges.each_ref().map(ends_of_buckets);
-    let combinations = seeds.iter().fold(1usize, |count, seeds| count.saturating_mul(seeds.len()));
-    if combinations > MAX_COMBINATIONS {
-        let problem = format!(
-            "precompile would run {combinations} combinations of sizes, and the limit is {MAX_COMBINATIONS}; narrow the ranges"
+    for range in &ranges {
+        assert!(!range.is_empty(), "precompile: the range {range:?} is empty");
+        assert!(
+            *range.end() as u64 <= MAX_ELEMENTS,
+            "precompile: no tensor is as long as the end of {range:?}"
         );
-        return Err(Error::Config(problem).into());
+    }
+    let runtime = Runtime::current()?;
+    if !runtime.config().pads() {
+        return Err(refusal("needs padding, and so the default rewrite level"));
     }
     // Whatever is pending is no part of the first run.
     mark_step()?;
+    let generator = context::generator(|generator| generator.clone());
+    let _same_draws_afterwards = context::scoped(|context| &mut context.generator, Some(generator));
     let style = ProgressStyle::with_template("markstep: compiling {wide_bar} {pos}/{len} {elapsed}");
-    let bar = ProgressBar::new(combinations as u64).with_style(style.expect("the template is well formed"));
-    let mut search = Search { run: &mut run, seeds: &seeds, probes: FxHashMap::default(), bar };
+    let mut search = Search {
+        run: &mut run,
+        ranges: &ranges,
+        declaration: Arc::default(),
+        probes: FxHashMap::default(),
+        programs: FxHashSet::default(),
+        starts: Vec::new(),
+        bar: ProgressBar::new(0).with_style(style.expect("the template is well formed")),
+    };
 
-    // Every size changes at once, each by another amount. That shows which vary together before much is compiled.
     let largest = ranges.each_ref().map(|range| *range.end());
-    let smaller = std::array::from_fn(|axis| {
+    if search.probe(largest)?.programs.is_empty() {
+        return Err(refusal("saw no step; its closure must read a result, on the calling thread"));
+    }
+    // Every size changes at once, each by another amount. That shows which vary together before much is compiled.
+    search.probe(std::array::from_fn(|axis| {
         let (least, greatest) = ranges[axis].clone().into_inner();
         (greatest - (greatest - least) / 3).saturating_sub(axis + 1).max(least)
-    });
-    search.run(largest)?;
-    search.run(smaller)?;
+    }))?;
     // A late run may still show that more sizes vary, which changes the programs of the earlier ones.
     loop {
-        search.along(0, largest)?;
+        search.explore(largest)?;
         let count = search.probes.len();
         search.probes.retain(|_, probe| !probe.leases.iter().any(Lease::has_ended));
         if search.probes.len() == count {
-            search.bar.finish_and_clear();
-            return Ok(());
+            break;
         }
+    }
+    runtime.history().declare(&search.declaration);
+    search.bar.finish_and_clear();
+    Ok(())
+}
+
+fn refusal<E: From<Error>>(problem: &str) -> E {
+    Error::Config(format!("precompile {problem}")).into()
+}
+
+struct Search<'a, const N: usize, E> {
+    run: &'a mut dyn FnMut([usize; N]) -> Result<(), E>,
+    ranges: &'a [RangeInclusive<usize>; N],
+    declaration: Arc<Declaration>,
+    probes: FxHashMap<[usize; N], Probe>,
+    /// Those that this exploration has met.
+    programs: FxHashSet<Fingerprint>,
+    /// The sizes at which it met one for the first time.
+    starts: Vec<[usize; N]>,
+    bar: ProgressBar,
+}
+
+impl<const N: usize, E: From<Error>> Search<'_, N, E> {
+    fn probe(&mut self, sizes: [usize; N]) -> Result<Probe, E> {
+        let probe = Probe { declaration: self.declaration.clone(), ..Probe::default() };
+        let _probing = context::scoped(|context| &mut context.probe, Some(probe));
+        (self.run)(sizes)?;
+        Ok(context::with(|context| context.probe.take()).unwrap_or_default())
+    }
+
+    fn explore(&mut self, first: [usize; N]) -> Result<(), E> {
+        self.programs.clear();
+        self.starts.clear();
+        self.visit(first)?;
+        let mut done = 0;
+        while let Some(&start) = self.starts.get(done) {
+            (0..N).try_for_each(|axis| self.vary(start, axis))?;
+            done += 1;
+            self.bar.set_position(done as u64);
+        }
+        Ok(())
+    }
+
+    /// Tries other sizes on one axis: those near the start's, the ends of the buckets, and where programs change between them.
+    fn vary(&mut self, start: [usize; N], axis: usize) -> Result<(), E> {
+        let range = &self.ranges[axis];
+        let near = start[axis].saturating_sub(NEIGHBOURS)..=start[axis] + NEIGHBOURS;
+        let mut visit = |size: usize| {
+            let mut sizes = start;
+            sizes[axis] = size;
+            self.visit(sizes)
+        };
+        let mut found = BTreeMap::new();
+        for size in ends_of_buckets(range).into_iter().chain(near.filter(|size| range.contains(size))) {
+            found.insert(size, visit(size)?);
+        }
+        let mut gaps = Vec::from_iter(found.keys().copied().zip(found.keys().copied().skip(1)));
+        while let Some((low, high)) = gaps.pop() {
+            if high - low < 2 || found[&low] == found[&high] {
+                continue;
+            }
+            let middle = low.midpoint(high);
+            let programs = visit(middle)?;
+            // Programs that come back follow a remainder, and differ across every gap.
+            let is_cyclic =
+                ![found[&low], found[&high]].contains(&programs) && found.values().any(|&it| it == programs);
+            found.insert(middle, programs);
+            if !is_cyclic {
+                gaps.extend([(low, middle), (middle, high)]);
+            }
+        }
+        Ok(())
+    }
+
+    /// The result stands for the programs at these sizes.
+    fn visit(&mut self, sizes: [usize; N]) -> Result<Fingerprint, E> {
+        if !self.probes.contains_key(&sizes) {
+            let probe = self.probe(sizes)?;
+            self.probes.insert(sizes, probe);
+        }
+        let programs = &self.probes[&sizes].programs;
+        if !programs.iter().all(|program| self.programs.contains(program)) {
+            if self.starts.len() == MAX_STARTS {
+                return Err(refusal(&format!(
+                    "met over {MAX_STARTS} sets of sizes with programs of their own; narrow the ranges"
+                )));
+            }
+            self.programs.extend(programs);
+            self.starts.push(sizes);
+            self.bar.set_length(self.starts.len() as u64);
+        }
+        Ok(Fingerprint::of(programs))
     }
 }
 
@@ -92,60 +195,11 @@ fn ends_of_buckets(range: &RangeInclusive<usize>) -> Vec<usize> {
     let mut ends = Vec::new();
     let mut least = *range.start();
     loop {
-        // No tensor is that long, and its capacity would overflow.
-        let capacity = if least < usize::MAX / 2 { fine_capacity(least) } else { usize::MAX };
-        let greatest = capacity.min(*range.end());
+        let greatest = fine_capacity(least).min(*range.end());
         ends.extend([least, greatest]);
         if greatest == *range.end() {
-            ends.dedup();
             return ends;
         }
         least = greatest + 1;
-    }
-}
-
-struct Search<'a, const N: usize, E> {
-    run: &'a mut dyn FnMut([usize; N]) -> Result<(), E>,
-    /// For each axis.
-    seeds: &'a [Vec<usize>; N],
-    probes: FxHashMap<[usize; N], Probe>,
-    bar: ProgressBar,
-}
-
-impl<const N: usize, E: From<Error>> Search<'_, N, E> {
-    fn run(&mut self, sizes: [usize; N]) -> Result<Probe, E> {
-        let _probing = context::scoped(|context| &mut context.probe, Some(Probe::default()));
-        (self.run)(sizes)?;
-        Ok(context::with(|context| context.probe.take()).unwrap_or_default())
-    }
-
-    /// Tries the axes from this one on, with the given sizes for those before. The result stands for all the programs that it met.
-    fn along(&mut self, axis: usize, mut sizes: [usize; N]) -> Result<Fingerprint, E> {
-        if axis == N {
-            return self.programs_at(sizes);
-        }
-        let mut found = BTreeMap::new();
-        let mut untried = self.seeds[axis].clone();
-        while !untried.is_empty() {
-            for size in untried {
-                sizes[axis] = size;
-                found.insert(size, self.along(axis + 1, sizes)?);
-            }
-            let neighbours = found.iter().zip(found.iter().skip(1));
-            let gaps = neighbours.filter(|((low, below), (high, above))| below != above && *high - *low > 1);
-            untried = gaps.map(|((&low, _), (&high, _))| low.midpoint(high)).collect();
-        }
-        Ok(Fingerprint::of(&found))
-    }
-
-    fn programs_at(&mut self, sizes: [usize; N]) -> Result<Fingerprint, E> {
-        if !self.probes.contains_key(&sizes) {
-            let probe = self.run(sizes)?;
-            self.probes.insert(sizes, probe);
-            let done = self.probes.len() as u64;
-            self.bar.set_length(self.bar.length().unwrap_or(0).max(done));
-            self.bar.set_position(done);
-        }
-        Ok(Fingerprint::of(&self.probes[&sizes].programs))
     }
 }

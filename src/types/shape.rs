@@ -10,7 +10,7 @@ use super::DType;
 pub const MAX_RANK: usize = 12;
 
 /// Keeps every byte count, and the sums that XLA forms of them, far from overflowing 64 bits.
-const MAX_ELEMENTS: u64 = 1 << 48;
+pub const MAX_ELEMENTS: u64 = 1 << 48;
 
 /// The size of each axis, outermost first.
 pub type Shape = SmallVec<[usize; 4]>;

@@ -32,19 +32,23 @@ pub fn by_sizes(graph: &Graph, dependences: &PerNode<Dependence>) -> Option<Cut>
     Some(extract::segments(&line, stretches(&sizes).into_iter()))
 }
 
-/// Within each, some node depends on all the sizes that any does.
+/// `sizes` are for each node of the line. Within a stretch, some nodes depend on all the sizes that any does, and its *core* runs up to the
+/// last of those. With a letter for a node of each size, and a dot for a node of none, `..AA.A..BB` gives `..AA.A..` and `BB`. If the runs of
+/// dots outside the core were long, each would be a stretch of its own.
 fn stretches(sizes: &[&[u32]]) -> Vec<Range<usize>> {
     let is_within = |few: &[u32], many: &[u32]| few.iter().all(|size| many.binary_search(size).is_ok());
     let mut edges = vec![0];
-    // Those of the present stretch, and the position after its last node that has them all.
+    // The sizes of the present stretch.
     let mut held: &[u32] = &[];
     let mut end_of_core = 0;
     for (position, &own) in sizes.iter().enumerate() {
         if !is_within(own, held) {
-            if position - end_of_core >= MIN_NODES {
+            let has_long_tail = position - end_of_core >= MIN_NODES;
+            if has_long_tail {
                 edges.push(end_of_core);
             }
-            if !is_within(held, own) || position - edges[edges.len() - 1] >= MIN_NODES {
+            let can_grow = is_within(held, own) && position - edges[edges.len() - 1] < MIN_NODES;
+            if !can_grow {
                 edges.push(position);
             }
             held = own;

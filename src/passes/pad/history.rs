@@ -1,47 +1,36 @@
-//! Keeps the [`Variation`] of each form of step, and tells plans when theirs has changed.
+//! Keeps the [`Variation`] of each form of step, and so says what a new step is padded by.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use lru::LruCache;
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
+use super::declaration::Declaration;
 use super::form::Quantity;
+use super::lease::Lease;
 use super::variation::Variation;
 use crate::ir::Fingerprint;
 
-/// Of all forms together, at four bytes each. A small model's step has a few hundred.
+/// Of all learned forms together, at four bytes each. A small model's step has a few hundred.
 const KEPT_QUANTITIES: usize = 1 << 21;
 
 /// What a step may change about its form.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Learning {
-    #[default]
+#[derive(Clone, Copy)]
+pub enum Learning<'a> {
     On,
-    /// The form also becomes [declared](Variation::is_declared).
-    Declaring,
     /// A change would need other programs for sizes that already have theirs.
     Off,
+    /// It teaches only this.
+    Declaring(&'a Declaration),
 }
 
-/// A plan holds one for as long as planning its step again would give the same.
-#[derive(Clone, Default)]
-pub struct Lease(Arc<AtomicBool>);
-
-impl Lease {
-    pub fn has_ended(&self) -> bool {
-        self.0.load(Relaxed)
-    }
-
-    fn end(&self) {
-        self.0.store(true, Relaxed);
-    }
-
-    /// Ends it for those who hold it now.
-    fn renew(&mut self) {
-        std::mem::take(self).end();
-    }
+/// What a step is to be padded by.
+pub(super) struct Advice {
+    /// `None` if it is to be exact.
+    pub variation: Option<Arc<Variation>>,
+    pub is_declared: bool,
+    pub lease: Lease,
 }
 
 /// By the hashes of their forms, from the least recently met.
@@ -50,11 +39,14 @@ pub type Variations = Vec<(Fingerprint, Arc<Variation>)>;
 pub struct History(Mutex<Forms>);
 
 struct Forms {
-    entries: LruCache<Fingerprint, Entry>,
+    /// They never change. A step takes the first that fits it.
+    declared: FxHashMap<Fingerprint, Vec<Arc<Variation>>>,
+    learned: LruCache<Fingerprint, Learned>,
+    /// Of the learned ones.
     quantities: usize,
 }
 
-struct Entry {
+struct Learned {
     variation: Arc<Variation>,
     /// For the first sizes, which stay exact whatever else comes to vary.
     first_plans: Lease,
@@ -63,57 +55,46 @@ struct Entry {
 
 impl Default for History {
     fn default() -> History {
-        History(Mutex::new(Forms { entries: LruCache::unbounded(), quantities: 0 }))
+        let forms = Forms { declared: FxHashMap::default(), learned: LruCache::unbounded(), quantities: 0 };
+        History(Mutex::new(forms))
     }
 }
 
 impl History {
-    /// Notes a step. Gives what to pad it by, unless it is to be exact, and the lease for its plan.
-    pub(super) fn meet(
-        &self,
-        form: Fingerprint,
-        quantities: &[Quantity],
-        learning: Learning,
-    ) -> (Option<Arc<Variation>>, Lease) {
+    pub(super) fn meet(&self, form: Fingerprint, quantities: &[Quantity], learning: Learning) -> Advice {
         let mut forms = self.0.lock();
-        // Another release may have saved a form with the same hash and other quantities.
-        let known = forms.entries.get_mut(&form).filter(|it| it.variation.class_of.len() == quantities.len());
-        let is_declaring = learning == Learning::Declaring;
-        let entry = match known {
-            None => forms.insert(form, Variation { is_declared: is_declaring, ..Variation::new(quantities) }),
-            Some(entry) => {
-                let mut refined = entry.variation.refined(quantities);
-                if is_declaring && !refined.is_declared {
-                    refined.is_declared = true;
-                    entry.first_plans.renew();
-                }
-                if refined != *entry.variation {
-                    if learning == Learning::Off {
-                        return (Some(refined.into()), Lease(Arc::new(true.into())));
-                    }
-                    entry.variation = refined.into();
-                    entry.other_plans.renew();
-                }
-                entry
-            }
+        let fitting =
+            forms.declared.get(&form).into_iter().flatten().find(|it| it.refined(quantities).is_none());
+        let (variation, lease) = match (fitting, learning) {
+            (Some(variation), _) => (variation.clone(), Lease::default()),
+            (None, Learning::Declaring(declaration)) => declaration.meet(form, quantities),
+            (None, Learning::On) => return forms.learn(form, quantities, true),
+            (None, Learning::Off) => return forms.learn(form, quantities, false),
         };
-        let variation = &entry.variation;
-        if !variation.is_declared && variation.is_first(quantities) {
-            return (None, entry.first_plans.clone());
+        Advice { variation: Some(variation).filter(|it| it.has_any()), is_declared: true, lease }
+    }
+
+    pub fn declare(&self, declaration: &Declaration) {
+        let mut forms = self.0.lock();
+        for (form, variation) in declaration.finish() {
+            forms.declared.entry(form).or_default().push(variation);
+            if let Some(learned) = forms.learned.peek_mut(&form) {
+                learned.first_plans.renew();
+                learned.other_plans.renew();
+            }
         }
-        (variation.has_any().then(|| variation.clone()), entry.other_plans.clone())
     }
 
+    /// Those that were learned. A program declares the others anew at each run.
     pub fn variations(&self) -> Variations {
-        self.0.lock().entries.iter().rev().map(|(&form, entry)| (form, entry.variation.clone())).collect()
+        self.0.lock().learned.iter().rev().map(|(&form, it)| (form, it.variation.clone())).collect()
     }
 
-    /// Goes back to the [`variations`](History::variations) of an earlier run, except for forms that this one has declared.
+    /// Goes back to the [`variations`](History::variations) of an earlier run. Other forms stay, since they may be another job's.
     pub fn restore(&self, variations: Variations) {
         let mut forms = self.0.lock();
         for (form, variation) in variations {
-            let stays = |entry: &Entry| entry.variation.is_declared || entry.variation == variation;
-            if !forms.entries.get(&form).is_some_and(stays) {
+            if forms.learned.get(&form).is_none_or(|learned| learned.variation != variation) {
                 forms.insert(form, variation);
             }
         }
@@ -121,20 +102,40 @@ impl History {
 }
 
 impl Forms {
-    fn insert(&mut self, form: Fingerprint, variation: impl Into<Arc<Variation>>) -> &mut Entry {
-        if let Some(old) = self.entries.pop(&form) {
+    fn learn(&mut self, form: Fingerprint, quantities: &[Quantity], may_change: bool) -> Advice {
+        let advice = |variation, lease| Advice { variation, is_declared: false, lease };
+        // Another release may have saved a form with the same hash and other quantities.
+        let known = self.learned.get_mut(&form).filter(|it| it.variation.class_of.len() == quantities.len());
+        let Some(learned) = known else {
+            return advice(None, self.insert(form, Variation::new(quantities).into()).first_plans.clone());
+        };
+        if learned.variation.is_first(quantities) {
+            return advice(None, learned.first_plans.clone());
+        }
+        if let Some(refined) = learned.variation.refined(quantities) {
+            if !may_change {
+                return advice(Some(refined.into()), Lease::ended());
+            }
+            learned.variation = refined.into();
+            learned.other_plans.renew();
+        }
+        advice(Some(learned.variation.clone()), learned.other_plans.clone())
+    }
+
+    fn insert(&mut self, form: Fingerprint, variation: Arc<Variation>) -> &Learned {
+        if let Some(old) = self.learned.pop(&form) {
             self.quantities -= old.variation.class_of.len();
             old.first_plans.end();
             old.other_plans.end();
         }
-        let variation = variation.into();
         self.quantities += variation.class_of.len();
+        // The plans of a forgotten form stay, since new ones would only compile again.
         while self.quantities > KEPT_QUANTITIES
-            && let Some((_, oldest)) = self.entries.pop_lru()
+            && let Some((_, oldest)) = self.learned.pop_lru()
         {
             self.quantities -= oldest.variation.class_of.len();
         }
-        let entry = Entry { variation, first_plans: Lease::default(), other_plans: Lease::default() };
-        self.entries.get_or_insert_mut(form, || entry)
+        let learned = Learned { variation, first_plans: Lease::default(), other_plans: Lease::default() };
+        self.learned.get_or_insert(form, || learned)
     }
 }

@@ -8,9 +8,11 @@ mod buckets;
 mod builder;
 mod control_flow;
 mod conv;
+mod declaration;
 mod dependence;
 mod form;
 mod history;
+mod lease;
 mod relations;
 mod reshape;
 mod rules;
@@ -22,11 +24,14 @@ use buckets::Buckets;
 pub use buckets::{Bucket, fine_capacity};
 pub use builder::Scalar;
 use builder::{Array, Builder, Extent, Extents};
+pub use declaration::Declaration;
 pub use dependence::Dependence;
 use dependence::Origin;
 use form::quantities_of;
 pub use form::{Quantity, form_of};
-pub use history::{History, Learning, Lease, Variations};
+use history::Advice;
+pub use history::{History, Learning, Variations};
+pub use lease::Lease;
 use rustc_hash::FxHashMap;
 pub use variation::{Class, Variation};
 
@@ -63,14 +68,13 @@ pub fn pad(
 ) -> (Option<(Padded, PerNode<Dependence>)>, Decision) {
     let mut quantities = Vec::new();
     let form = Fingerprint::of(&(form_of(graph, &mut quantities), weights));
-    let (variation, lease) = history.meet(form, &quantities, learning);
+    let Advice { variation, is_declared, lease } = history.meet(form, &quantities, learning);
     let Some(variation) = variation else { return (None, Decision { lease, outcome: None }) };
     let buckets = Buckets::choose(graph, &quantities, &variation);
     let padded = pad_to(graph, &buckets.of_quantities(&variation)).and_then(|padded| {
         check_fits(&padded.graph, target)?;
         // Declared sizes must find their programs, however much it costs.
-        if !variation.is_declared && waste_ns(graph, &padded.graph, target) > cost::of_compiling(graph.len())
-        {
+        if !is_declared && waste_ns(graph, &padded.graph, target) > cost::of_compiling(graph.len()) {
             return Err("the padding would take longer than a compile".into());
         }
         Ok(padded)

@@ -13,8 +13,6 @@ pub struct Variation {
     /// For each quantity. Classes are numbered in the order of their first members.
     pub class_of: Vec<u32>,
     pub classes: Vec<Class>,
-    /// The user has said that its sizes vary, so that no set of them is to have a program of its own.
-    pub is_declared: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,11 +28,11 @@ impl Variation {
         let mut values = IndexSet::<_, FxBuildHasher>::default();
         let class_of = quantities.iter().map(|&quantity| values.insert_full(quantity).0 as u32).collect();
         let classes = values.into_iter().map(|first| Class { first, varies: false }).collect();
-        Variation { class_of, classes, is_declared: false }
+        Variation { class_of, classes }
     }
 
-    /// After one more step.
-    pub fn refined(&self, quantities: &[Quantity]) -> Variation {
+    /// After one more step, or `None` if that fits it as it is.
+    pub fn refined(&self, quantities: &[Quantity]) -> Option<Variation> {
         let mut parts = IndexSet::<_, FxBuildHasher>::default();
         let mut class_of = Vec::with_capacity(quantities.len());
         for (&number, &quantity) in self.class_of.iter().zip(quantities) {
@@ -45,7 +43,7 @@ impl Variation {
             class_of.push(parts.insert_full((number, class, size)).0 as u32);
         }
         let classes = parts.into_iter().map(|(_, class, _)| class).collect();
-        Variation { class_of, classes, is_declared: self.is_declared }
+        Some(Variation { class_of, classes }).filter(|refined| refined != self)
     }
 
     /// Whether these are the quantities of the form's first step.

@@ -1,10 +1,14 @@
 //! A service compiles for its ranges of sizes ahead, and then refuses to compile.
 
+use std::ops::RangeInclusive;
+
+use markstep::internals::remote_runtime;
 use markstep::nn::{Attention, MultiheadAttention};
-use markstep::{BackendKind, Error, Result, Runtime, precompile};
+use markstep::prelude::*;
+use markstep::{BackendKind, ConvOptions, Error, Result, Runtime, precompile};
 
 use crate::helpers::*;
-use crate::support::properties::runtime;
+use crate::support::properties::{config, runtime};
 
 fn embed(attention: &MultiheadAttention, [rows, tokens]: [usize; 2]) -> Result<Vec<f32>> {
     attention.forward(&wave(0.0, &[rows, tokens, 8]), &Attention::new()).mean(1).to_vec()
@@ -56,7 +60,7 @@ fn it_finds_where_a_derived_size_or_a_branch_changes_the_program() {
 fn a_refused_step_does_not_change_the_programs_of_the_others() {
     let step = |rows: usize, width: usize| wave(0.0, &[rows, width]).sum(..).item::<f32>().map(drop);
     on_interpreter(|| {
-        precompile([2..=20], |[rows]| step(rows, 3)).unwrap();
+        (2..=20).for_each(|rows| step(rows, 3).unwrap());
         Runtime::current().unwrap().allow_compiles(false);
         assert!(matches!(step(5, 4), Err(Error::Compile(_))));
         (2..=20).for_each(|rows| step(rows, 3).unwrap());
@@ -83,19 +87,111 @@ fn a_copy_of_the_disk_cache_serves_a_runtime_that_never_compiles() {
     assert_eq!(service.metrics().compiles, 0);
 }
 
+/// Gives how many runs `precompile` took.
+#[track_caller]
+fn assert_all_are_served(ranges: [RangeInclusive<usize>; 2], step: impl Fn([usize; 2]) -> Tensor) -> usize {
+    let run = |sizes| step(sizes).to_vec::<f32>().map(drop);
+    let mut runs = 0;
+    on_interpreter(|| {
+        let counted = |sizes| {
+            runs += 1;
+            run(sizes)
+        };
+        precompile(ranges.clone(), counted).unwrap();
+        Runtime::current().unwrap().allow_compiles(false);
+        let [rows, columns] = ranges;
+        for sizes in rows.flat_map(|a| columns.clone().map(move |b| [a, b])) {
+            run(sizes).unwrap_or_else(|error| panic!("{sizes:?}: {error}"));
+        }
+    });
+    runs
+}
+
 #[test]
-fn what_it_cannot_do_is_refused_before_any_run() {
-    fn never<const N: usize>(_: [usize; N]) -> Result<()> {
+fn it_finds_the_ops_that_a_remainder_chooses() {
+    assert_all_are_served([1..=1, 8..=300], |[_, len]| wave(0.0, &[len]).unfold(0, 8, 4).sum(..));
+    assert_all_are_served([4..=18, 4..=18], |[a, b]| wave(0.0, &[1, 1, a, b]).adaptive_avg_pool2d([2, 2]));
+}
+
+#[test]
+fn a_sum_of_sizes_does_not_take_a_run_for_each_pair() {
+    let runs = assert_all_are_served([1..=70, 1..=70], |[a, b]| wave(0.0, &[a + b]).max(..));
+    assert!(runs < 70 * 70 / 5, "{runs}");
+}
+
+#[test]
+fn nothing_later_changes_the_programs_of_declared_sizes() {
+    let step = |rows: usize, width: usize| wave(0.0, &[rows, width]).sum(..).item::<f32>().map(drop);
+    on_interpreter(|| {
+        precompile([2..=40], |[rows]| step(rows, 3)).unwrap();
+        precompile([2..=8], |[rows]| step(rows, 5)).unwrap();
+        [(5, 4), (6, 7)].into_iter().for_each(|(rows, width)| step(rows, width).unwrap());
+        Runtime::current().unwrap().allow_compiles(false);
+        (2..=40).for_each(|rows| step(rows, 3).unwrap());
+        (2..=8).for_each(|rows| step(rows, 5).unwrap());
+    });
+}
+
+#[test]
+fn training_that_is_compiled_ahead_draws_the_same_numbers() {
+    let step = |(model, optimizer): &mut (Mlp, AdamW), rows: usize| {
+        train(model, optimizer, |model| forward(model, &wave(0.0, &[rows, 3])).dropout(0.5).square().mean(..))
+    };
+    let run = |is_ahead: bool| {
+        markstep::seed(0);
+        let mut state = (mlp(&[3, 4, 2]), AdamW::new(1e-2));
+        if is_ahead {
+            let twice = |[rows]: [usize; 1]| -> Result<()> {
+                let mut copy = state.clone();
+                step(&mut copy, rows);
+                step(&mut copy, rows);
+                Ok(())
+            };
+            precompile([5..=20], twice).unwrap();
+            Runtime::current().unwrap().allow_compiles(false);
+        }
+        Vec::from_iter([7, 20, 5, 13, 7].map(|rows| step(&mut state, rows)))
+    };
+    let [expected, actual] = [false, true].map(|is_ahead| on_interpreter(|| run(is_ahead)));
+    on_interpreter(|| assert_close(&Tensor::new(actual), &expected, 1e-5));
+}
+
+#[test]
+fn an_accelerators_exact_array_is_padded_without_a_new_program() {
+    let (service, _) = remote_runtime(config(BackendKind::Pjrt)).unwrap();
+    service.enter(|| {
+        let total = |x: &Tensor| x.sum(..).item::<f32>();
+        precompile([5..=16], |[len]| total(&wave(0.0, &[len])).map(drop)).unwrap();
+        let on_device = Tensor::new(vec![1f32; 7]).exp().log();
+        mark_step().unwrap();
+        service.allow_compiles(false);
+        assert!((total(&on_device).unwrap() - 7.0).abs() < 1e-5);
+    });
+}
+
+#[test]
+fn what_it_cannot_do_is_refused() {
+    fn never(_: [usize; 1]) -> Result<()> {
         panic!("it ran")
     }
     on_interpreter(|| {
-        let error = precompile([0..=usize::MAX, 1..=1 << 20, 1..=1 << 20], never).unwrap_err();
-        assert!(error.to_string().ends_with("and the limit is 16384; narrow the ranges"), "{error}");
         let (least, greatest) = (3, 2);
         assert_eq!(
             panic_message(|| precompile([least..=greatest], never)),
             "precompile: the range 3..=2 is empty"
         );
+        assert!(panic_message(|| precompile([0..=usize::MAX], never)).contains("no tensor is as long"));
+        let error = precompile([1..=9], |_| Result::<()>::Ok(())).unwrap_err().to_string();
+        assert!(error.contains("precompile saw no step"), "{error}");
+        // A stride is compiled in.
+        let strided = |[step]: [usize; 1]| {
+            wave(0.0, &[1, 1, 2])
+                .conv(&wave(1.0, &[1, 1, 1]), None, &ConvOptions::new().stride(step))
+                .item::<f32>()
+                .map(drop)
+        };
+        let error = precompile([2..=100_000], strided).unwrap_err().to_string();
+        assert!(error.contains("met over 4096 sets of sizes"), "{error}");
     });
     let exact = runtime(BackendKind::Interpreter, |config| config.padding = false);
     assert!(matches!(exact.enter(|| precompile([1..=2], never)), Err(Error::Config(_))));
