@@ -22,6 +22,8 @@ const STEPS: usize = 9;
 const WIDTH: usize = 3;
 /// Models are in `f64`, so that reordered sums stay far inside this.
 const TOLERANCE: f64 = 1e-6;
+/// A summed loss can curve by about 300, and a loop that diverges would grow its rounding past any tolerance.
+const SGD_RATE: f64 = 0.002;
 
 /// Panics unless the loop gives on `runtime` what its reference gives on `reference`. Both need two devices.
 pub fn training_equals_its_reference(runtime: &Runtime, reference: &Runtime, bytes: &[u8]) {
@@ -300,8 +302,8 @@ impl Training {
         let kind = script.below(5);
         let optimizer = match kind {
             0 => AnyOptimizer::AdamW(AdamW::new(0.02).eps(1e-4)),
-            1 => AnyOptimizer::Sgd(Sgd::new(0.02)),
-            2 => AnyOptimizer::Sgd(Sgd::new(0.02).momentum(0.9)),
+            1 => AnyOptimizer::Sgd(Sgd::new(SGD_RATE)),
+            2 => AnyOptimizer::Sgd(Sgd::new(SGD_RATE).momentum(0.9)),
             3 => AnyOptimizer::Muon(Muon::new(0.02)),
             _ => AnyOptimizer::Hidden(Optimizer::custom(Hidden(hidden_number.clone()), 0.02)),
         };
@@ -349,7 +351,7 @@ impl Training {
                 let decay = script.below(3) as f64 / 8.0;
                 each!(&mut self.optimizer, |it| *it = it.clone().weight_decay(decay));
             }
-            10 => each!(&mut self.optimizer, |it| it.set_learning_rate(0.005)),
+            10 => each!(&mut self.optimizer, |it| it.set_learning_rate(SGD_RATE / 2.0)),
             11 => {
                 // Only the first group can be sure of a parameter.
                 let group = Group::new(|name| name.ends_with("hidden.weight")).rate_scale(0.5);
