@@ -177,6 +177,10 @@ impl Script<'_> {
             layer_norm: (norms >= 2).then(|| LayerNorm::new(WIDTH)),
             out: Linear::new(WIDTH, WIDTH),
         };
+        // The norm would leave this bias a gradient of only rounding, which Muon's AdamW scales up by 1e8.
+        if member.batch_norm.is_some() {
+            member.hidden.bias = None;
+        }
         member.cast_floats(DType::F64);
         for layer in [&mut member.hidden, &mut member.out] {
             layer.visit_mut(&mut Default::default(), &mut |_, tensor| *tensor = self.data(tensor.shape()));
