@@ -16,8 +16,10 @@ pub fn plan_for(
     trigger: Trigger,
     step: impl FnOnce() -> Step,
 ) -> Result<Arc<Plan>> {
-    let resumed = context::with(|context| context.resumed.take());
-    let declaration = context::with(|context| Some(context.probe.as_ref()?.declaration.clone()));
+    let (resumed, declaration) = context::with(|context| {
+        let declaration = context.probe.as_ref().map(|probe| probe.declaration.clone());
+        (context.resumed.take(), declaration)
+    });
     if let Some(variations) = resumed {
         runtime.history().restore(variations);
     }

@@ -56,14 +56,17 @@ fn it_finds_where_a_derived_size_or_a_branch_changes_the_program() {
     });
 }
 
+fn read_sum(rows: usize, width: usize) -> Result<()> {
+    wave(0.0, &[rows, width]).sum(..).item::<f32>().map(drop)
+}
+
 #[test]
 fn a_refused_step_does_not_change_the_programs_of_the_others() {
-    let step = |rows: usize, width: usize| wave(0.0, &[rows, width]).sum(..).item::<f32>().map(drop);
     on_interpreter(|| {
-        (2..=20).for_each(|rows| step(rows, 3).unwrap());
+        (2..=20).for_each(|rows| read_sum(rows, 3).unwrap());
         Runtime::current().unwrap().allow_compiles(false);
-        assert!(matches!(step(5, 4), Err(Error::Compile(_))));
-        (2..=20).for_each(|rows| step(rows, 3).unwrap());
+        assert!(matches!(read_sum(5, 4), Err(Error::Compile(_))));
+        (2..=20).for_each(|rows| read_sum(rows, 3).unwrap());
     });
 }
 
@@ -121,14 +124,13 @@ fn a_sum_of_sizes_does_not_take_a_run_for_each_pair() {
 
 #[test]
 fn nothing_later_changes_the_programs_of_declared_sizes() {
-    let step = |rows: usize, width: usize| wave(0.0, &[rows, width]).sum(..).item::<f32>().map(drop);
     on_interpreter(|| {
-        precompile([2..=40], |[rows]| step(rows, 3)).unwrap();
-        precompile([2..=8], |[rows]| step(rows, 5)).unwrap();
-        [(5, 4), (6, 7)].into_iter().for_each(|(rows, width)| step(rows, width).unwrap());
+        precompile([2..=40], |[rows]| read_sum(rows, 3)).unwrap();
+        precompile([2..=8], |[rows]| read_sum(rows, 5)).unwrap();
+        [(5, 4), (6, 7)].into_iter().for_each(|(rows, width)| read_sum(rows, width).unwrap());
         Runtime::current().unwrap().allow_compiles(false);
-        (2..=40).for_each(|rows| step(rows, 3).unwrap());
-        (2..=8).for_each(|rows| step(rows, 5).unwrap());
+        (2..=40).for_each(|rows| read_sum(rows, 3).unwrap());
+        (2..=8).for_each(|rows| read_sum(rows, 5).unwrap());
     });
 }
 
