@@ -108,7 +108,7 @@ fn warm_path(criterion: &mut Criterion) {
 
 fn cold_path(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("cold");
-    let target = Target::CPU.with_kernels(1);
+    let target = Target::CPU.with_kernels();
     // The larger step has over a million nodes.
     for members in [MEMBERS, 10_000] {
         let mut step = step_of(members);

@@ -28,8 +28,8 @@ pub use crate::passes::select::select_kernels;
 pub use crate::passes::tile::tile;
 pub use crate::runtime::cache::disk;
 use crate::runtime::{Execution, Inputs, Trigger};
-pub use crate::target::Target;
 pub use crate::target::kernel::Unit;
+pub use crate::target::{Target, cost};
 pub use crate::trace::pending_step as recorded_step;
 use crate::trace::plan_for;
 pub use crate::transform::{batch, inline, prune};
@@ -108,11 +108,6 @@ pub fn sharding_of(mesh: &Mesh, spec: &[&str], ty: &Type) -> Option<Arc<Sharding
 
 pub fn target_of(runtime: &Runtime) -> Target {
     *runtime.target()
-}
-
-/// How many segments of the cached plans run as loops.
-pub fn loops(runtime: &Runtime) -> usize {
-    runtime.loops()
 }
 
 /// `config`, with every rewrite but equality saturation.

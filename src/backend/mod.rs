@@ -16,13 +16,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use dry_run::DryRun;
-pub use dry_run::gpu::{Gpu, Rates};
+pub use dry_run::gpu::Gpu;
 pub use dry_run::work::Work;
 pub use interpreter::Interpreter;
 pub use pjrt::{Described, GpuOptions, Package, Pjrt, PluginSource, hardware};
 use smallvec::SmallVec;
 
-use crate::hlo;
 use crate::ir::Graph;
 use crate::target::Target;
 use crate::types::{Error, Literal, Result, Type};
@@ -46,28 +45,21 @@ pub struct Program {
     pub replicas: Vec<i64>,
     /// A GPU must give the same bits at every run.
     pub is_deterministic: bool,
-    /// `hlo` is a loop around the graph, for [`Executable::repeat`].
-    pub is_loop: bool,
     /// That of the disk cache, in which the compiler may keep what it learns.
     pub cache_folder: Option<PathBuf>,
 }
 
 impl Program {
-    /// For one device. `donations` are as for [`hlo::lower`].
+    /// For one device. `donations` are as for [`hlo::lower`](crate::hlo::lower).
     #[cfg(any(test, feature = "internals"))]
     pub fn new(graph: Graph, donations: &[(usize, usize)]) -> Program {
-        Program::of(hlo::lower(&graph, donations), graph, donations)
-    }
-
-    /// Every iteration shares the inputs that `is_fixed` marks.
-    pub fn looped(graph: Graph, is_fixed: &[bool]) -> Program {
-        Program { is_loop: true, ..Program::of(hlo::lower_loop(&graph, is_fixed), graph, &[]) }
+        Program::of(crate::hlo::lower(&graph, donations), graph, donations)
     }
 
     /// `hlo` was lowered from the other two.
     pub fn of(hlo: Vec<u8>, graph: Graph, donations: &[(usize, usize)]) -> Program {
         let (donated, replicas) = (donations.iter().map(|pair| pair.0).collect(), Vec::new());
-        Program { graph, hlo, donated, replicas, is_deterministic: false, is_loop: false, cache_folder: None }
+        Program { graph, hlo, donated, replicas, is_deterministic: false, cache_folder: None }
     }
 }
 
@@ -75,7 +67,6 @@ pub trait Backend: Send + Sync {
     /// Such as `cpu` or `cuda`. It is for messages only.
     fn platform(&self) -> &str;
 
-    /// A backend whose target has loops also takes a [`Literal`] as storage.
     fn target(&self) -> Target;
 
     /// Names everything apart from the program and its options that decides what `compile` produces.
@@ -135,13 +126,6 @@ pub trait Executable: Send + Sync {
     /// device. A failure that comes later is reported by the outputs, and by the completion.
     fn run(&self, devices: &[usize], arguments: &[Argument]) -> Result<Launched>;
 
-    /// Runs a loop on each of `workers`, all at the same time, and waits for them. `fixed` are the inputs that every
-    /// iteration shares.
-    fn repeat(&self, device: usize, fixed: &[(&dyn Storage, &Type)], workers: &mut [Cursor]) -> Result<()> {
-        let _ = (device, fixed, workers);
-        Err(Error::Run("this backend runs no loops".into()))
-    }
-
     /// `None` if the backend cannot store executables.
     fn serialize(&self) -> Option<Vec<u8>> {
         None
@@ -170,17 +154,6 @@ pub trait Completion: Send + Sync {
 
     fn wait(&self) -> Result<()>;
 }
-
-/// What feeds a loop. It has at least one iteration.
-pub trait Iterations: Send {
-    /// Fills in the present iteration's varying inputs, and then its scalars if it has any.
-    fn fetch(&mut self, inputs: &mut dyn Iterator<Item = &mut [u8]>);
-
-    /// Takes the present iteration's outputs, and returns whether there is another.
-    fn store(&mut self, outputs: &mut dyn Iterator<Item = &[u8]>) -> bool;
-}
-
-pub type Cursor<'a> = &'a mut dyn Iterations;
 
 pub struct Argument<'a> {
     pub storage: &'a dyn Storage,

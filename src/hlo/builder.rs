@@ -138,13 +138,12 @@ impl Builder {
     }
 
     /// Calls a handler through XLA's typed FFI, with every array row-major.
-    pub fn custom_call(&mut self, target: &str, operands: &[Value], shape: Shape, has_effect: bool) -> Value {
+    pub fn custom_call(&mut self, target: &str, operands: &[Value], shape: Shape) -> Value {
         const TYPED_FFI: i32 = 4;
         let layouts = operands.iter().map(|&operand| self.shape_of(operand)).collect();
         self.emit_shaped("custom-call", shape, operands, |call| {
             (call.custom_call_target, call.custom_call_api_version) = (target.into(), TYPED_FFI);
             (call.constrain_layout, call.operand_shapes_with_layout) = (true, layouts);
-            call.custom_call_has_side_effect = has_effect;
         })
     }
 

@@ -18,7 +18,7 @@ pub fn lower(b: &mut Builder, kernel: &Kernel, operands: &[Value]) -> Value {
         Settings::Description(words) => {
             let ty = Type::new(DType::I64, &[words.len()]);
             let description = b.array(&ty, words.iter().map(|&word| word as u64));
-            b.custom_call(&kernel.name, &[&[description], operands].concat(), shape, false)
+            b.custom_call(&kernel.name, &[&[description], operands].concat(), shape)
         }
         Settings::Config(config) => {
             let layouts = operands.iter().map(|&operand| b.shape_of(operand).row_major()).collect();

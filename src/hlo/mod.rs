@@ -15,7 +15,6 @@ mod hazards;
 mod indexed;
 mod instructions;
 mod kernel;
-mod loops;
 mod module;
 mod opcode;
 mod partition;
@@ -26,7 +25,6 @@ mod routine;
 mod sort;
 mod sum;
 
-pub use loops::lower_loop;
 pub use module::{bind, lower, lower_for};
 pub use partition::{Partitioning, lower_partitioned};
 pub(crate) use proto::messages;

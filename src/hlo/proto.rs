@@ -69,7 +69,6 @@ messages! {
         60 is_stable: bool as (bool),
         62 cholesky_options: Option<CholeskyOptions> as (message, optional),
         63 comparison_direction: String as (string),
-        65 custom_call_has_side_effect: bool as (bool),
         68 frontend_attributes: Option<Attributes> as (message, optional),
         77 custom_call_api_version: i32 as (int32),
         81 k: i64 as (int64),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Attributes, Fingerprint, Function, Graph, Id, Node, Op, Operands, PerNode, cost, infer};
+use super::{Attributes, Fingerprint, Function, Graph, Id, Node, Op, Operands, PerNode, infer};
 use crate::types::{DType, Quantization, Type};
 
 /// Walks recurse into callees, so this bounds their stack.
@@ -125,6 +125,9 @@ impl Function {
     /// computes, so that its own gradient can read them.
     pub const MACRO: &str = "macro";
 
+    /// The name of a scan's body whose iterations are independent, but for the totals that they add to, and are all to run at once.
+    pub const MAP: &str = "map";
+
     /// The name of a function that XLA must not inline, so that nothing fuses across its calls.
     pub const UNFUSED: &str = "unfused";
 
@@ -167,7 +170,6 @@ impl Function {
             return Err(format!("{name}: functions can nest at most {MAX_DEPTH} deep"));
         }
         let fingerprint = Fingerprint::of(&(name, &attributes, &body, &gradient));
-        let cost_ns = cost::of_graph(&body);
         Ok(Arc::new(Function {
             name: name.into(),
             attributes,
@@ -176,7 +178,6 @@ impl Function {
             body,
             gradient,
             fingerprint,
-            cost_ns,
             depth,
             dequantizes: Quantization::ALL.into_iter().find(|it| it.function_name() == name),
         }))

@@ -162,7 +162,6 @@ pub struct Function {
     /// many of the operands as have one, which are the first.
     pub gradient: Option<Arc<Function>>,
     pub(super) fingerprint: Fingerprint,
-    pub(super) cost_ns: u64,
     /// How deeply functions nest in it, itself included.
     pub(super) depth: usize,
     pub(super) has_checks: bool,

@@ -6,7 +6,6 @@
 mod attributes;
 mod build;
 mod check;
-pub mod cost;
 mod factors;
 mod graph;
 mod hash;

@@ -2,13 +2,13 @@
 //! rewrite level allows, reorder collectives or break the parameter limit.
 
 pub mod canonicalize;
-pub mod cut;
+mod choose;
 mod donate;
 pub mod epilogue;
 mod flow;
 mod hoist;
 mod in_place;
-mod loops;
+mod outline;
 pub mod pad;
 pub mod picture;
 pub mod pipeline;
@@ -20,5 +20,6 @@ pub mod rows;
 mod schedule;
 pub mod segment;
 pub mod select;
+pub mod split;
 mod stages;
 pub mod tile;

@@ -8,12 +8,13 @@ use petgraph::visit::EdgeRef;
 use super::flow::Flow;
 use super::schedule;
 use super::segment::Cut;
-use crate::ir::{Graph, Op, cost};
+use crate::ir::{Graph, Op};
+use crate::target::{Target, cost};
 
 /// How many of a segment's ops its box lists.
 const LISTED_OPS: usize = 4;
 
-pub fn graphviz(cut: &Cut, title: &str) -> String {
+pub fn graphviz(cut: &Cut, title: &str, target: &Target) -> String {
     let mut lines = vec![
         "digraph step {".to_owned(),
         format!("  graph [label={}, labelloc=t, fontname=Helvetica, rankdir=LR];", quoted(title)),
@@ -23,7 +24,7 @@ pub fn graphviz(cut: &Cut, title: &str) -> String {
     let mut counts = vec![0; cut.segments.len()];
     cut.invocations.iter().for_each(|invocation| counts[invocation.segment] += 1);
     for (index, (segment, count)) in cut.segments.iter().zip(counts).enumerate() {
-        let label = quoted(&format!("segment {index} × {count}\n{}", summary(&segment.graph)));
+        let label = quoted(&format!("segment {index} × {count}\n{}", summary(&segment.graph, target)));
         let folded = if count > 1 { ", shape=box3d, fillcolor=\"#dbeafe\"" } else { "" };
         lines.push(format!("  s{index} [label={label}{folded}];"));
     }
@@ -40,11 +41,11 @@ pub fn graphviz(cut: &Cut, title: &str) -> String {
 }
 
 /// The segment's size, and its dearest ops.
-fn summary(graph: &Graph) -> String {
+fn summary(graph: &Graph, target: &Target) -> String {
     let mut work = Flow::new(graph).work;
     let size = format!("{} ops, {} in, {} out", work.len(), graph.parameter_count(), graph.outputs.len());
     work.sort_by_key(|&id| {
-        (!matches!(graph[id].op, Op::Dot(_) | Op::Conv(_)), Reverse(cost::of_node(graph, id)))
+        (!matches!(graph[id].op, Op::Dot(_) | Op::Conv(_)), Reverse(cost::of_node(target, graph, id)))
     });
     let listed =
         work.iter().take(LISTED_OPS).map(|&id| format!("\n{} {}", graph[id].op.name(), graph[id].ty));

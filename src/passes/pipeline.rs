@@ -5,21 +5,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::canonicalize::canonicalize;
-use super::cut::{Hints, by_sizes, cut, splice};
+use super::choose::Notes;
 use super::donate::donate;
 use super::epilogue::fuse_epilogues;
 use super::hoist::hoist;
 use super::in_place::read_before_updating;
-use super::loops::form_loops;
 use super::pad::{Decision, Dependence, History, Learning, Padded, pad};
 use super::quotients::round_exactly;
 use super::rematerialize::rematerialize;
 use super::rewrite::{Report, RewriteLevel, rewrite};
-use super::roll::{Notes, roll};
+use super::roll::roll;
 use super::rows::fuse_rows;
 use super::schedule::schedule;
 use super::segment::Cut;
 use super::select::{is_claimed, replace_early_calls, select_kernels};
+use super::split::{Hints, by_sizes, splice, split};
 use super::tile::tile;
 use crate::ir::{Fingerprint, Function, Graph, Id, Op, PerNode};
 use crate::target::{Routine, Target};
@@ -92,7 +92,7 @@ pub struct Pipeline<'a> {
     level: RewriteLevel,
     pub rewrite_time: Duration,
     pub cut_time: Duration,
-    loops: Notes,
+    repeats: Notes,
     /// Without one, nothing is padded.
     pub history: Option<(&'a History, Learning<'a>)>,
     /// For the last step, if it could have been padded.
@@ -116,7 +116,7 @@ impl Pipeline<'_> {
             level,
             rewrite_time: Duration::ZERO,
             cut_time: Duration::ZERO,
-            loops: Notes::new(),
+            repeats: Notes::new(),
             history: None,
             padding: None,
         }
@@ -133,8 +133,10 @@ impl Pipeline<'_> {
         let legends = timed!(self.rewrite_time, "checks", step.lower_checks());
         timed!(self.rewrite_time, "inline", step.inline(&keeps));
         let may_reorder = self.level >= RewriteLevel::Default;
-        let rolled = || roll(&step.graph, &step.sites, self.target, &mut self.loops);
-        let (mut graph, layout) = match timed!(self.cut_time, "roll", may_reorder.then(rolled).flatten()) {
+        let rolled = || roll(&step.graph, &step.sites, self.target, &mut self.repeats);
+        let rolled = timed!(self.cut_time, "roll", may_reorder.then(rolled).flatten());
+        let has_parts = rolled.as_ref().is_some_and(|it| it.has_parts);
+        let (mut graph, layout) = match rolled {
             Some(rolled) => (Cow::Owned(prune(&rolled.graph).0), Some(rolled.layout)),
             None => (Cow::Borrowed(&step.graph), None),
         };
@@ -142,7 +144,7 @@ impl Pipeline<'_> {
         let is_mostly_loops =
             2 * (graph.len() - graph.inputs().len()) < step.graph.len() - step.graph.inputs().len();
         if may_reorder && has_control_flow(&graph) {
-            graph = Cow::Owned(timed!(self.rewrite_time, "hoist", hoist(&graph)));
+            graph = Cow::Owned(timed!(self.rewrite_time, "hoist", hoist(&graph, self.target)));
         }
         let padded = timed!(self.rewrite_time, "pad", self.pad(&graph, step.weights));
         let latest = padded.as_ref().map_or(&*graph, |(padded, _)| &padded.graph);
@@ -154,7 +156,9 @@ impl Pipeline<'_> {
         } else {
             let reports = (own_outputs..step.graph.outputs.len())
                 .map(|it| layout.as_ref().map_or(it, |layout| layout.output(it)));
-            let hints = Hints { gives_numbers_early: is_mostly_loops, reports: reports.collect() };
+            // The loss needs the forward pass of every part, whose activations would then all be held.
+            let hints =
+                Hints { gives_numbers_early: is_mostly_loops && !has_parts, reports: reports.collect() };
             self.cut(latest, step.devices(), hints)
         };
         timed!(self.cut_time, "schedule", schedule(&mut cut));
@@ -164,10 +168,6 @@ impl Pipeline<'_> {
         );
         padded.iter().for_each(|(padded, _)| padded.connect(&graph, &mut cut));
         layout.into_iter().for_each(|layout| layout.connect(&mut cut));
-        // Which neighbours are alike would change with their buckets, and a loop is a program of its own.
-        if stretches.is_none() {
-            form_loops(&mut cut, self.target);
-        }
         Cut { legends, ..cut }
     }
 
@@ -185,15 +185,15 @@ impl Pipeline<'_> {
         let tiled =
             may_reorder.then(|| timed!(self.rewrite_time, "tile", tile(&graph, self.target, devices)));
         let graph = tiled.flatten().map_or(graph, Cow::Owned);
-        timed!(self.cut_time, "cut", cut(&graph, self.target, hints))
+        timed!(self.cut_time, "split", split(&graph, self.target, hints, &mut self.repeats))
     }
 
-    /// What became of the loops of the steps so far.
-    pub fn loops(&self) -> Vec<String> {
+    /// What became of the repeats of the steps so far.
+    pub fn repeats(&self) -> Vec<String> {
         let line = |(note, &count): (&String, &usize)| {
             if count == 1 { note.clone() } else { format!("{note} (×{count})") }
         };
-        self.loops.iter().map(line).collect()
+        self.repeats.iter().map(line).collect()
     }
 
     /// The passes for each new segment. They keep its inputs, scalar numbers and outputs.
@@ -208,7 +208,8 @@ impl Pipeline<'_> {
             graph = timed!(self.rewrite_time, "epilogues", fuse_epilogues(&graph, min_side));
         }
         if let Some(max_len) = self.target.max_fused_row {
-            graph = timed!(self.rewrite_time, "rows", fuse_rows(&graph, max_len, self.target.launch_bytes));
+            graph =
+                timed!(self.rewrite_time, "rows", fuse_rows(&graph, max_len, self.target.min_fused_bytes));
         }
         let graph = graph.map_nodes(|new, id, renamed| {
             let node = &graph[id];

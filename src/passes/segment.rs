@@ -48,8 +48,6 @@ pub struct Segment {
     pub graph: Graph,
     /// Pairs the number of an input with that of the output that overwrites it.
     pub donations: Vec<(usize, usize)>,
-    /// For the body of a loop, which of its inputs every iteration shares.
-    pub loop_invariants: Option<Vec<bool>>,
 }
 
 impl Segment {

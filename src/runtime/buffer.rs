@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, fence};
 use crate::backend::dry_run::memory::is_uploaded;
 use crate::backend::{Lender, Storage};
 use crate::passes::segment::{Slot, Use};
-use crate::types::{Literal, Sharding, Type};
+use crate::types::{Sharding, Type};
 
 /// Each buffer holds a reference to it, which is how they are counted.
 #[derive(Default)]
@@ -29,14 +29,8 @@ impl Gauge {
 #[derive(Clone)]
 pub struct Buffer(Arc<Counted>);
 
-enum Array {
-    Backend(Box<dyn Storage>),
-    /// Loops make these by the thousand, so they are not boxed.
-    Host(Literal),
-}
-
 struct Counted {
-    array: Array,
+    storage: Box<dyn Storage>,
     device: usize,
     bytes: usize,
     /// Whether a program gave it, so that it is known to be no row and to have no padding.
@@ -73,7 +67,8 @@ impl Cropped {
 impl Buffer {
     pub(super) fn new(storage: Box<dyn Storage>, device: usize, bytes: usize, gauge: &Arc<Gauge>) -> Buffer {
         let bytes = if storage.is_borrowed() { 0 } else { bytes };
-        Buffer::counted(Array::Backend(storage), device, bytes, gauge)
+        gauge.bytes.fetch_add(bytes, Relaxed);
+        Buffer(Arc::new(Counted { storage, device, bytes, is_output: false, gauge: gauge.clone() }))
     }
 
     /// What a launch gave, each with its size.
@@ -85,24 +80,12 @@ impl Buffer {
     ) -> impl Iterator<Item = Buffer> {
         gauge.bytes.fetch_add(sizes.clone().sum(), Relaxed);
         storages.into_iter().zip(sizes).map(move |(storage, bytes)| {
-            let array = Array::Backend(storage);
-            Buffer(Arc::new(Counted { array, device, bytes, is_output: true, gauge: gauge.clone() }))
+            Buffer(Arc::new(Counted { storage, device, bytes, is_output: true, gauge: gauge.clone() }))
         })
     }
 
     pub(super) fn is_output(&self) -> bool {
         self.0.is_output
-    }
-
-    pub(super) fn on_host(literal: Literal, device: usize, gauge: &Arc<Gauge>) -> Buffer {
-        let bytes = literal.bytes().len();
-        Buffer::counted(Array::Host(literal), device, bytes, gauge)
-    }
-
-    #[inline]
-    fn counted(array: Array, device: usize, bytes: usize, gauge: &Arc<Gauge>) -> Buffer {
-        gauge.bytes.fetch_add(bytes, Relaxed);
-        Buffer(Arc::new(Counted { array, device, bytes, is_output: false, gauge: gauge.clone() }))
     }
 
     pub fn sharding(&self) -> Option<&Arc<Sharding>> {
@@ -132,12 +115,6 @@ impl Buffer {
         self.0.clone()
     }
 
-    /// The bytes, if they are on the host and nothing else can read them.
-    pub(super) fn spare_bytes(&mut self) -> Option<&mut [u8]> {
-        let Array::Host(literal) = &mut Arc::get_mut(&mut self.0)?.array else { return None };
-        Some(literal.bytes_mut())
-    }
-
     pub(super) fn is_sole_handle(&self) -> bool {
         Arc::strong_count(&self.0) == 1
     }
@@ -152,10 +129,7 @@ impl Buffer {
 
 impl AsRef<dyn Storage> for Counted {
     fn as_ref(&self) -> &dyn Storage {
-        match &self.array {
-            Array::Backend(storage) => &**storage,
-            Array::Host(literal) => literal,
-        }
+        &*self.storage
     }
 }
 

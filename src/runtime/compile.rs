@@ -58,7 +58,7 @@ impl Shared {
         let target = if mesh.is_some() { self.target.on_a_mesh() } else { self.target };
         let (mut cut, loops, padding) = self.run_passes(&target, self.config.rewrite, |passes| {
             passes.history = (self.config.pads() && mesh.is_none()).then_some((&self.caches.sizes, learning));
-            (passes.on_step(&mut step), passes.loops(), passes.padding.take())
+            (passes.on_step(&mut step), passes.repeats(), passes.padding.take())
         });
         let (lease, padding) =
             padding.map_or_else(Default::default, |Decision { lease, outcome }| (lease, outcome));
@@ -70,7 +70,7 @@ impl Shared {
         self.check_sizes(&step, &cut)?;
         let key = step.graph.fingerprint();
         self.dump(key, "step.ir", || step.graph.to_string().into())?;
-        self.dump(key, "step.dot", || graphviz(&cut, &trigger.to_string()).into())?;
+        self.dump(key, "step.dot", || graphviz(&cut, &trigger.to_string(), &target).into())?;
         let runnables = match &mesh {
             Some(devices) => on_large_stack(|| self.partitioned_runnables(&mut cut, &step, devices))?,
             None => self.runnables_for(&cut),
@@ -154,10 +154,7 @@ impl Shared {
             return Ok((Runnable::Collective, None));
         }
         let (compiled, summary) = self.program_for(segment, Devices::AnyOne)?;
-        Ok(match &segment.loop_invariants {
-            Some(is_fixed) => (Runnable::Loop(compiled, is_fixed.clone()), summary),
-            None => (Runnable::Program(compiled), summary),
-        })
+        Ok((Runnable::Program(compiled), summary))
     }
 
     /// Adds to a refusal to compile what made the step a new one.

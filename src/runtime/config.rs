@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::backend::{Gpu, GpuOptions, Package, PluginSource, hardware, processes};
-use crate::passes::cut::MIN_LIMIT;
 use crate::passes::rewrite::RewriteLevel;
+use crate::passes::split::MIN_LIMIT;
 use crate::target::kernel::Unit;
 use crate::target::{DEFAULT_PARAMETER_LIMIT, MatmulPrecision};
 use crate::types::{Error, Result};

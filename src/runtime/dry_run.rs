@@ -31,10 +31,10 @@ impl Shared {
         trigger: Trigger,
     ) -> Option<Tally> {
         let gpu = self.config.dry_run?;
-        let rates = &gpu.description().rates;
+        let rates = &self.target.rates;
         let executables =
             cut.invocations.iter().filter_map(|invocation| match &runnables[invocation.segment] {
-                Runnable::Program(program) | Runnable::Loop(program, _) => Some(&program.executable),
+                Runnable::Program(program) => Some(&program.executable),
                 Runnable::Collective => None,
             });
         let work: Work = executables.clone().map(|executable| executable.work()).sum();
@@ -50,7 +50,7 @@ impl Shared {
             scratch_bytes: executables.map(|executable| executable.scratch_bytes()).max().unwrap_or(0),
             peak_bytes: 0,
             usable_bytes: self.target.memory_bytes?,
-            estimate: rates.estimate(&work),
+            estimate: work.estimate(rates),
             has_open_loop: work.has_open_loop,
             lines: lines::costliest(step, &work, rates),
         };

@@ -6,7 +6,6 @@ use smallvec::{SmallVec, smallvec};
 
 use super::buffer::{Sharded, Slots};
 use super::in_flight::Queued;
-use super::loops::Loop;
 use super::plan::{Compiled, Packs, Plan, Runnable};
 use super::rows::Source;
 use super::verdict::{Evidence, Verdict};
@@ -60,7 +59,7 @@ pub struct Execution {
     pub(super) scalars: Vec<u64>,
     pub(super) slots: Slots,
     packs: Packs,
-    /// The first of the plan's runs that is not queued yet.
+    /// The first of the plan's invocations that is not queued yet.
     pub(super) next: usize,
     queued: Queued,
     /// How many collectives it has stopped at.
@@ -132,7 +131,7 @@ impl Execution {
     pub fn resume(&mut self, result: Buffer) {
         // So that the collective's failure is reported even if its result is never read.
         self.queued.extend(result.storage().completion().map(|completion| (self.device, completion)));
-        self.slots.fill(&self.plan.invocations(&self.plan.runs[self.next])[0].outputs, [result]);
+        self.slots.fill(&self.plan.cut.invocations[self.next].outputs, [result]);
         self.next += 1;
     }
 
@@ -176,7 +175,7 @@ impl Execution {
         let mut donations = 0;
         let outcome = timed!(shared, launch_time, "launch", self.queue(&plan, &mut donations));
         shared.metrics.lock().donations += donations as u64;
-        if self.next == plan.runs.len() {
+        if self.next == plan.cut.invocations.len() {
             shared.report_counts(&plan, self.device);
             plan.packs.lock().insert(self.device, self.packs.take_used());
             let mut metrics = shared.metrics.lock();
@@ -190,32 +189,20 @@ impl Execution {
 
     /// Adds the inputs that were overwritten to `donations`.
     fn queue(&mut self, plan: &Plan, donations: &mut usize) -> Result<Option<Contribution>> {
-        for run in &plan.runs[self.next..] {
-            let invocations = plan.invocations(run);
-            let segment = invocations[0].segment;
-            match &plan.runnables[segment] {
-                Runnable::Program(program) => {
-                    for invocation in invocations {
-                        *donations += self.launch(program, invocation)?;
-                    }
-                }
-                Runnable::Loop(program, is_fixed) => {
-                    let Execution { runtime: Runtime(shared), device, scalars, slots, .. } = self;
-                    let workers = if run.are_independent { shared.target.loop_workers } else { 1 };
-                    let body = Loop { shared, program, is_fixed, device: *device, scalars };
-                    *donations += body.run(invocations, workers, slots)?;
-                }
+        for invocation in &plan.cut.invocations[self.next..] {
+            match &plan.runnables[invocation.segment] {
+                Runnable::Program(program) => *donations += self.launch(program, invocation)?,
                 Runnable::Collective => {
                     // Bad data must not reach the other members.
                     self.gather_reports();
                     self.evidence.judge(plan.dependences.collectives[self.collectives])?;
                     self.collectives += 1;
-                    let graph = &plan.cut.segments[segment].graph;
+                    let graph = &plan.cut.segments[invocation.segment].graph;
                     let [input, output] = [graph.inputs()[0], graph.outputs[0]].map(|id| graph[id].clone());
                     let Op::Collective(collective) = output.op else {
                         unreachable!("it is a lone collective")
                     };
-                    let operand = self.slots.take(&invocations[0].inputs[0]);
+                    let operand = self.slots.take(&invocation.inputs[0]);
                     let (operand_type, result_type) = (input.ty, output.ty);
                     return Ok(Some(Contribution { collective, operand, operand_type, result_type }));
                 }

@@ -20,7 +20,6 @@ mod dry_run;
 mod executor;
 mod in_flight;
 mod inputs;
-mod loops;
 mod partition;
 mod plan;
 mod programs;
@@ -219,12 +218,6 @@ impl Runtime {
         let mut metrics = self.0.metrics.lock();
         *if plan.is_some() { &mut metrics.step_hits } else { &mut metrics.step_misses } += 1;
         plan
-    }
-
-    #[cfg(feature = "internals")]
-    pub(crate) fn loops(&self) -> usize {
-        let is_loop = |runnable: &&plan::Runnable| matches!(runnable, plan::Runnable::Loop(..));
-        self.0.caches.plans.lock().iter().flat_map(|(_, plan)| &plan.runnables).filter(is_loop).count()
     }
 
     pub(crate) fn history(&self) -> &History {

@@ -92,8 +92,5 @@ fn partitioned(
         }
         outputs[output].as_ref() == Some(&inputs[input])
     });
-    (
-        Segment { graph, donations, loop_invariants: None },
-        Partitioning { devices: devices.clone(), inputs, outputs },
-    )
+    (Segment { graph, donations }, Partitioning { devices: devices.clone(), inputs, outputs })
 }

@@ -1,10 +1,9 @@
 //! A step's compiled segments and their wiring.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::buffer::Buffer;
 use super::diagnostics::counts::StepCounts;
@@ -14,13 +13,12 @@ use super::verdict::{Dependences, Evidence};
 use crate::backend::Executable;
 use crate::ir::{Fingerprint, Graph};
 use crate::passes::pad::Lease;
-use crate::passes::segment::{Cut, Invocation, Segment};
+use crate::passes::segment::{Cut, Segment};
 use crate::types::{Result, Sharding, Type};
 
 pub struct Compiled {
     pub key: Fingerprint,
     pub executable: Box<dyn Executable>,
-    pub inputs: Vec<Type>,
     pub outputs: Vec<Output>,
     pub scalars: usize,
     pub source: Option<Source>,
@@ -51,23 +49,14 @@ impl Compiled {
         let output = |ty: Type| Output { bytes: ty.bytes(), ty, overwrites: None, sharding: None };
         let mut outputs = Vec::from_iter(graph.output_types().into_iter().map(output));
         donations.iter().for_each(|&(input, output)| outputs[output].overwrites = Some(input));
-        let inputs = graph.inputs().iter().map(|&id| graph[id].ty.clone()).collect();
-        Compiled { key, executable, inputs, outputs, scalars: graph.scalar_count(), source: None }
+        Compiled { key, executable, outputs, scalars: graph.scalar_count(), source: None }
     }
 }
 
 pub enum Runnable {
     Program(Arc<Compiled>),
-    /// With the inputs that its iterations share.
-    Loop(Arc<Compiled>, Vec<bool>),
     /// Compiled when its members meet, since only then are their devices known.
     Collective,
-}
-
-/// Consecutive invocations of one segment, or one collective.
-pub(super) struct Run {
-    pub invocations: Range<usize>,
-    pub are_independent: bool,
 }
 
 /// Uploaded vectors of scalars, by their contents. Equal invocations share one, and slice offsets rarely change between
@@ -109,7 +98,6 @@ pub struct Plan {
     pub(super) cut: Cut,
     /// For each segment.
     pub(super) runnables: Vec<Runnable>,
-    pub(super) runs: Vec<Run>,
     /// For each slot, whether it is an input that is stacked or padded. It ends with the last that is.
     pub(super) is_rearranged: Vec<bool>,
     pub(super) input_rows: Vec<Option<RowOf>>,
@@ -136,14 +124,6 @@ impl Plan {
         outline: Outline,
         dependences: Dependences,
     ) -> Plan {
-        let is_one_run = |a: &Invocation, b: &Invocation| {
-            a.segment == b.segment && !cut.segments[a.segment].is_collective()
-        };
-        let span = |end: &mut usize, run: &[Invocation]| {
-            let invocations = std::mem::replace(end, *end + run.len())..*end;
-            Some(Run { invocations, are_independent: are_independent(run) })
-        };
-        let runs = cut.invocations.chunk_by(is_one_run).scan(0, span).collect();
         if !cut.segments.iter().any(Segment::is_collective) {
             cut.segments = Vec::new();
         }
@@ -155,7 +135,6 @@ impl Plan {
             output_rows: OutputRows::of(&cut),
             cut,
             runnables,
-            runs,
             ops,
             parameters,
             packs,
@@ -175,17 +154,13 @@ impl Plan {
 
     pub fn programs(&self) -> impl Iterator<Item = &Arc<Compiled>> {
         self.runnables.iter().filter_map(|runnable| match runnable {
-            Runnable::Program(program) | Runnable::Loop(program, _) => Some(program),
+            Runnable::Program(program) => Some(program),
             Runnable::Collective => None,
         })
     }
 
     pub fn blank_evidence(&self) -> Evidence {
         Evidence::new(self.dependences.clone())
-    }
-
-    pub(super) fn invocations(&self, run: &Run) -> &[Invocation] {
-        &self.cut.invocations[run.invocations.clone()]
     }
 }
 
@@ -197,10 +172,4 @@ fn rearranged_slots(cut: &Cut) -> Vec<bool> {
         is_rearranged[slot] = true;
     }
     is_rearranged
-}
-
-/// Whether no invocation reads what another gives.
-fn are_independent(invocations: &[Invocation]) -> bool {
-    let given: FxHashSet<_> = invocations.iter().flat_map(|invocation| &invocation.outputs).collect();
-    invocations.iter().flat_map(|invocation| &invocation.inputs).all(|input| !given.contains(&input.slot))
 }

@@ -67,9 +67,6 @@ impl Shared {
         let target =
             if has_cpu_kernels { Target { precision: Default::default(), ..target } } else { target };
         let lower = || {
-            if let Some(is_fixed) = &segment.loop_invariants {
-                return (Program::looped(graph, is_fixed), Vec::new());
-            }
             let (hlo, shardings) = match partitioning {
                 Some(partitioning) => lower_partitioned(&graph, &segment.donations, &target, partitioning),
                 None => (lower_for(&graph, &segment.donations, &target), Vec::new()),

@@ -41,7 +41,7 @@ impl Execution {
     /// Only while stopped at a collective. `None` if the output depends on that one or a later one.
     pub fn recomputation(&self, output: usize, ty: &Type) -> Option<Recomputation> {
         let Execution { runtime, plan, slots, next, .. } = self;
-        let first = plan.runs[*next].invocations.start;
+        let first = *next;
         let mut wanted = vec![plan.cut.outputs[output]];
         let mut reports = Vec::new();
         for (number, &slot) in self.report_slots().iter().enumerate() {

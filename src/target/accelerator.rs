@@ -2,33 +2,50 @@
 
 use super::guards::{Guards, Scope};
 use super::kernel::{self, half_products};
-use super::{DEFAULT_PARAMETER_LIMIT, MatmulPrecision, Registration, Target};
+use super::{DEFAULT_PARAMETER_LIMIT, MatmulPrecision, Rates, Registration, Target};
 
 const KERNELS: &[Registration] = &[
     Registration::new(kernel::ATTENTION, half_products::attention).early(),
     Registration::new(kernel::ATTENTION_GRADIENTS, half_products::attention).early(),
 ];
 
+/// An A100's. A large product is taken to reach about 70% of its data sheet's rate, and a copy 90%.
+const RATES: Rates = Rates {
+    f32_flop_per_ns: 14_500,
+    tf32_flop_per_ns: 110_000,
+    half_flop_per_ns: 220_000,
+    grouped_slowdown: 1,
+    bytes_per_ns: 1_800,
+    // A transpose goes by tiles.
+    strided_slowdown: 1,
+    host_bytes_per_ns: 2,
+    // These four are assumed. A kernel starts inside a CUDA graph, a loop's counter is one, and a launch ends the graph.
+    kernel_ns: 1_500,
+    iteration_ns: 1_500,
+    launch_ns: 30_000,
+    buffer_ns: 1_500,
+    // On two cores and without autotuning, the CUDA plugin takes 7 s for the 1,069 ops of `gpt2-2`, and 21 s for the 4,419 of `gpt2`.
+    compile_ns: 1_000_000_000,
+    compile_op_ns: 4_000_000,
+    // Such a device is for long runs.
+    horizon_steps: 30_000,
+};
+
 impl Target {
     pub const ACCELERATOR: Target = Target {
         parameter_limit: DEFAULT_PARAMETER_LIMIT,
         memory_bytes: None,
-        speed: 100,
-        launch_ns: 10_000,
-        launch_bytes: 100_000,
-        max_row_bytes: 1 << 20,
+        rates: RATES,
+        min_fused_bytes: 100_000,
         max_scratch_bytes: usize::MAX,
         max_fused_bytes: 2 << 30,
         // A pass over it takes several times as long as starting a kernel, and it fits in an H100's cache.
         block_bytes: 32 << 20,
         max_repeated_ratio: 1,
-        // A cut costs a launch, the fusions across it and a place in one CUDA graph, so it is worth minutes of compiling.
-        max_uncut_nodes: 1 << 15,
         is_host: false,
         capability: None,
         is_bound_by_memory: true,
         has_slow_depthwise: false,
-        has_slow_outer_sums: false,
         has_slow_tensor_dots: false,
         has_slow_topk_op: false,
         max_picked_elements: 0,
@@ -49,7 +66,6 @@ impl Target {
         kernels: KERNELS,
         widest_unit: kernel::Unit::Avx512,
         precision: MatmulPrecision::F32,
-        loop_workers: 0,
         partitions: false,
         stores_stacks: true,
     };

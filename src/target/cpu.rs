@@ -1,10 +1,10 @@
-//! XLA's CPU backend. The rates are those of two AVX2 cores.
+//! XLA's CPU backend.
 
 use super::guards::{Guards, Scope};
 use super::kernel::{self, host};
 use super::options::OptionValue::{Number, Switch, Text};
 use super::options::{Compilation, CompileOption};
-use super::{DEFAULT_PARAMETER_LIMIT, MatmulPrecision, Registration, Target};
+use super::{DEFAULT_PARAMETER_LIMIT, MatmulPrecision, Rates, Registration, Target};
 
 const KERNELS: &[Registration] = &[
     Registration::for_primitives(kernel::PRODUCT),
@@ -23,15 +23,39 @@ const KERNELS: &[Registration] = &[
     Registration::new(kernel::JACOBI, host::directly),
 ];
 
+/// Measured on two cores with AVX2.
+const RATES: Rates = Rates {
+    // A product of 1024 by 256 by 1024 reaches 80 to 112, however its operands lie. Half precision is widened first.
+    f32_flop_per_ns: 100,
+    tf32_flop_per_ns: 100,
+    half_flop_per_ns: 100,
+    // No kernel takes one, and XLA runs a whole convolution for each group.
+    grouped_slowdown: 8,
+    // An elementwise op on arrays that are larger than the caches.
+    bytes_per_ns: 15,
+    // XLA's sum over the leading axes of 4 by 56 by 56 by 256 takes 8 ms, where a pass over it takes 1.
+    strided_slowdown: 5,
+    host_bytes_per_ns: 2,
+    // `scan-100000` takes 190 ns for an iteration with the smallest of products. A kernel that wakes another thread takes microseconds.
+    kernel_ns: 500,
+    iteration_ns: 100,
+    // Between the layers of a language model, whose weights have emptied the caches. Back to back, small segments take a third of it.
+    launch_ns: 30_000,
+    buffer_ns: 1_500,
+    // Fitted to the workloads' programs. A newer core takes half as long.
+    compile_ns: 100_000_000,
+    compile_op_ns: 4_000_000,
+    // People try things out here, and wait for the first step.
+    horizon_steps: 200,
+};
+
 impl Target {
     /// On its own, without markstep's kernels.
     pub const CPU: Target = Target {
         parameter_limit: DEFAULT_PARAMETER_LIMIT,
         memory_bytes: None,
-        speed: 1,
-        launch_ns: 10_000,
-        launch_bytes: 100_000,
-        max_row_bytes: 1 << 20,
+        rates: RATES,
+        min_fused_bytes: 100_000,
         // glibc keeps no block of 64 MiB.
         max_scratch_bytes: 48 << 20,
         max_fused_bytes: 64 << 20,
@@ -39,13 +63,10 @@ impl Target {
         block_bytes: 16 << 20,
         // Its products take far longer than their traffic.
         max_repeated_ratio: 4,
-        // They compile in about a second.
-        max_uncut_nodes: 256,
         is_host: true,
         capability: None,
         is_bound_by_memory: false,
         has_slow_depthwise: true,
-        has_slow_outer_sums: true,
         has_slow_tensor_dots: true,
         has_slow_topk_op: true,
         // The passes are quicker up to about twice this, but each one adds to the time to compile.
@@ -67,14 +88,13 @@ impl Target {
         kernels: &[],
         widest_unit: kernel::Unit::Avx512,
         precision: MatmulPrecision::F32,
-        loop_workers: 0,
         partitions: false,
         stores_stacks: true,
     };
 
     /// A CPU whose programs can call back into markstep.
-    pub fn with_kernels(self, loop_workers: usize) -> Target {
-        Target { kernels: KERNELS, loop_workers, ..self }
+    pub fn with_kernels(self) -> Target {
+        Target { kernels: KERNELS, ..self }
     }
 }
 

@@ -1,9 +1,9 @@
-//! XLA's backend for NVIDIA's GPUs. No rate has been measured on one: they follow from an H100's data sheet.
+//! XLA's backend for NVIDIA's GPUs. No rate has been measured on one: they follow from the data sheets.
 
 use super::kernel::{self, cudnn, few_queries, half_products, pivot};
 use super::options::OptionValue::{Number, Switch, Text};
 use super::options::{Compilation, CompileOption, Loops};
-use super::{Guards, Registration, Target};
+use super::{Guards, Rates, Registration, Target};
 
 /// The first that accepts a call takes it.
 const KERNELS: &[Registration] = &[
@@ -15,11 +15,20 @@ const KERNELS: &[Registration] = &[
     Registration::new(kernel::PIVOT, pivot::of_whole_row).early(),
 ];
 
+const H100_RATES: Rates = Rates {
+    f32_flop_per_ns: 50_000,
+    tf32_flop_per_ns: 350_000,
+    half_flop_per_ns: 700_000,
+    bytes_per_ns: 3_000,
+    ..Target::ACCELERATOR.rates
+};
+
 impl Target {
     /// `capability` is the major and the minor number of its compute capability: 8.0 for an A100, and 9.0 for an H100.
     pub const fn gpu(capability: [u32; 2]) -> Target {
         Target {
             capability: Some(capability),
+            rates: if capability[0] >= 9 { H100_RATES } else { Target::ACCELERATOR.rates },
             guards: Guards { approximates_division: true, ..Target::ACCELERATOR.guards },
             compile_options,
             // Each row adds three instructions for each weight. Past this many, decoding into memory for the tensor cores is less work.

@@ -46,11 +46,6 @@ pub const SOLVE_UPPER: &str = "markstep_solve_upper";
 pub const LU: &str = "markstep_lu";
 pub const JACOBI: &str = "markstep_jacobi";
 
-/// Takes a cursor, and gives it back with the varying inputs of the iteration that it is at.
-pub const FETCH: &str = "markstep_fetch";
-/// Takes a cursor and an iteration's outputs, and gives whether another iteration follows.
-pub const STORE: &str = "markstep_store";
-
 /// The vector instructions that a kernel may use, if the processor has them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Unit {

@@ -3,14 +3,17 @@
 //! Each kind of device has a file, with its rates, its guards and its kernels.
 
 mod accelerator;
+pub mod cost;
 mod cpu;
 mod gpu;
 mod guards;
 pub mod kernel;
 pub mod options;
+mod rates;
 mod routine;
 
 pub use guards::{Guards, Scope};
+pub use rates::Rates;
 pub use routine::Routine;
 
 use crate::ir::Graph;
@@ -48,13 +51,9 @@ pub struct Target {
     pub parameter_limit: usize,
     /// The most that a device could hold, where that is known.
     pub memory_bytes: Option<usize>,
-    /// About how many times faster it computes than the estimates of `ir::cost` say.
-    pub speed: u64,
-    pub launch_ns: u64,
-    /// How much could be copied in the time of a launch.
-    pub launch_bytes: usize,
-    /// The most that an iteration of a rolled loop may copy to and from stacks.
-    pub max_row_bytes: usize,
+    pub rates: Rates,
+    /// A smaller value costs less to store and read than the kernel that does so costs to start.
+    pub min_fused_bytes: usize,
     /// A program that needs more scratch memory than this gets fresh pages for it at each run.
     pub max_scratch_bytes: usize,
     /// The most that one fused op may need at once, such as the terms of a long sum.
@@ -63,8 +62,6 @@ pub struct Target {
     pub block_bytes: usize,
     /// What each block reads again, such as the weights, may be this many times as large as the block.
     pub max_repeated_ratio: usize,
-    /// Up to this many nodes, compiling all of a step costs less than cutting out what repeats in it.
-    pub max_uncut_nodes: usize,
     /// The devices are the host's own cores, in whatever number is configured.
     pub is_host: bool,
     /// The compute capability of an NVIDIA GPU.
@@ -73,8 +70,6 @@ pub struct Target {
     pub is_bound_by_memory: bool,
     /// XLA runs a whole convolution for each channel of a depthwise one.
     pub has_slow_depthwise: bool,
-    /// XLA sums over outer axes more slowly than it multiplies by a vector of ones.
-    pub has_slow_outer_sums: bool,
     /// XLA reads a matrix in place either way up, but copies the operands of a dot with more axes.
     pub has_slow_tensor_dots: bool,
     /// XLA runs the op `topk` as a whole sort, and has its fast code behind a custom call.
@@ -98,8 +93,6 @@ pub struct Target {
     pub kernels: &'static [Registration],
     pub widest_unit: kernel::Unit,
     pub precision: MatmulPrecision,
-    /// How many loops can run side by side. With 0, every invocation of a segment is a launch.
-    pub loop_workers: usize,
     /// One program can run on several devices, each with its own shards.
     pub partitions: bool,
     /// Tensors can be stored as the rows of one buffer.
@@ -134,7 +127,7 @@ impl Registration {
 
 impl Target {
     pub fn without_kernels(self) -> Target {
-        Target { kernels: &[], loop_workers: 0, min_fused_side: None, max_fused_row: None, ..self }
+        Target { kernels: &[], min_fused_side: None, max_fused_row: None, ..self }
     }
 
     /// For a sharded step. XLA cannot split a kernel's work, and a stack's rows would pass through the host.
@@ -142,10 +135,10 @@ impl Target {
         Target { stores_stacks: false, max_scratch_bytes: usize::MAX, ..self.without_kernels() }
     }
 
-    /// Whether independent iterations with no value larger than this run best one after another, on every core at once. Each
-    /// then stays in its core's cache, which batched ops do not.
-    pub fn shares_among_cores(&self, largest_bytes: usize) -> bool {
-        self.loop_workers > 0 && largest_bytes <= self.launch_bytes
+    /// The most that the iterations of a map may hold together.
+    pub fn max_batch_bytes(&self) -> usize {
+        // The weights, their gradients and the optimizer need most of the memory.
+        self.memory_bytes.map_or(self.max_fused_bytes, |memory| memory / 8).min(self.max_scratch_bytes)
     }
 
     pub fn offers(&self, kernel: &str) -> bool {

@@ -59,7 +59,10 @@ fn a_call_computes_its_body_interpreted_lowered_and_inlined() {
         let results: Vec<Vec<f32>> = results.unwrap().iter().map(|it| it.to_vec().unwrap()).collect();
         assert_eq!(results, [[12.0, 72.0], [144.0, 5184.0]]);
     }
-    assert!((cost::of_graph(&inlined)..2 * cost::of_graph(&inlined)).contains(&cost::of_graph(&graph)));
+    assert!(
+        (cost::of_graph(&Target::CPU, &inlined)..2 * cost::of_graph(&Target::CPU, &inlined))
+            .contains(&cost::of_graph(&Target::CPU, &graph))
+    );
     let kept = inline(&graph, &|function| function.name == "square").0;
     assert_eq!(kept.callees().map(|function| &function.name).collect::<Vec<_>>(), ["square"; 3]);
 }
@@ -199,7 +202,7 @@ fn a_call_that_a_kernel_claims_keeps_to_the_parameter_limit() {
     let operands = Vec::from_iter((0..20).map(|_| graph.push_input(ty.clone())));
     let call = Op::Call(Function::new("markstep_argmax", body, None).unwrap());
     graph.outputs = vec![graph.push(call, &operands)];
-    let segments = crate::support::properties::cut(step_of(&graph), 8, 1).segments;
+    let segments = crate::support::properties::cut(step_of(&graph), 8).segments;
     assert!(segments.iter().all(|segment| segment.graph.parameter_count() <= 8));
     assert!(segments.iter().any(|segment| segment.graph.to_string().contains("markstep_argmax")));
 }

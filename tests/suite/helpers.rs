@@ -154,7 +154,7 @@ pub fn unit_runtimes_with(change: impl Fn(&mut Config)) -> [Runtime; 3] {
 
 /// The segments that the CPU would compile for what is pending, as text.
 pub fn pending_programs() -> String {
-    let target = Target::CPU.with_kernels(0);
+    let target = Target::CPU.with_kernels();
     let mut passes = Pipeline::new(&target, Default::default());
     let cut = passes.on_step(&mut recorded_step());
     cut.segments.iter().map(|segment| prune(&passes.on_segment(&segment.graph).0).0.to_string()).collect()

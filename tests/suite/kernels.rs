@@ -1,4 +1,4 @@
-//! The CPU kernels and loops against the interpreter, at sizes that take every path: tiles, threads and views.
+//! The CPU kernels against the interpreter, at sizes that take every path: tiles, threads and views.
 //!
 //! The values are small whole numbers, so every order of summing gives the same bits.
 
@@ -22,23 +22,19 @@ fn assert_agree(reference: &Runtime, compute: impl Fn() -> Vec<Tensor>) {
     assert_agree_at(RewriteLevel::Default, reference, compute);
 }
 
-/// Returns how many loops formed.
 #[track_caller]
-fn assert_agree_at(level: RewriteLevel, reference: &Runtime, compute: impl Fn() -> Vec<Tensor>) -> usize {
+fn assert_agree_at(level: RewriteLevel, reference: &Runtime, compute: impl Fn() -> Vec<Tensor>) {
     let read = || {
         let results = compute();
         mark_step().unwrap();
         results.iter().map(values).collect::<Vec<_>>()
     };
-    let (expected, (actual, loops)) = (
-        reference.enter(read),
-        on_xla_with(|config| config.rewrite = level, |runtime| (read(), internals::loops(runtime))),
-    );
+    let expected = reference.enter(read);
+    let actual = on_xla_with(|config| config.rewrite = level, |_| read());
     for (index, (expected, actual)) in expected.iter().zip(&actual).enumerate() {
         let wrong = expected.iter().zip(actual).position(|(a, b)| a != b && !(a.is_nan() && b.is_nan()));
         assert_eq!(wrong, None, "result {index} differs");
     }
-    loops
 }
 
 fn interpreter() -> Runtime {
@@ -180,7 +176,7 @@ fn a_kernel_refuses_strides_that_leave_its_arrays() {
         let operands: Vec<_> = inputs.iter().map(|input| graph.push_input(input.ty().clone())).collect();
         let result = graph.push(op, &operands);
         graph.outputs = vec![result];
-        let selected = internals::select_kernels(&graph, &internals::Target::CPU.with_kernels(1));
+        let selected = internals::select_kernels(&graph, &internals::Target::CPU.with_kernels());
         let (mut hlo, outputs) = (internals::lower(&selected, &[]), [graph[result].ty.clone()]);
         internals::run_hlo(&hlo, &inputs, &outputs).unwrap();
         // A small number takes one byte of the serialized description.
@@ -241,14 +237,21 @@ fn a_long_sum_stays_accurate() {
     });
 }
 
+/// At the exact level, repeats become programs of their own.
+#[track_caller]
+fn assert_agree_rolled_or_not(compute: impl Fn() -> Vec<Tensor>) {
+    for level in [RewriteLevel::Exact, RewriteLevel::Default] {
+        assert_agree_at(level, &interpreter(), &compute);
+    }
+}
+
 #[test]
-fn loops_give_what_single_launches_give() {
-    // At this level nothing is rolled first.
-    let loops = assert_agree_at(RewriteLevel::Exact, &interpreter(), || {
+fn members_and_days_give_what_single_ops_give() {
+    assert_agree_rolled_or_not(|| {
         let (table, x, mut state) = (whole(1, &[400, 8]), whole(2, &[4, 8]), whole(3, &[8]));
         let mut weights: Vec<Tensor> = (0..200).map(|seed| whole(seed, &[8, 8])).collect();
         let kept = weights[17].clone();
-        // The second pass reads what the first left on the host, and overwrites all but one of them.
+        // The second pass reads what the first left, and overwrites all but one of them.
         for _ in 0..2 {
             for weight in &mut weights {
                 *weight = (&*weight + x.matmul(weight).relu().max(0).abs()).clamp(-4.0, 4.0);
@@ -261,13 +264,11 @@ fn loops_give_what_single_launches_give() {
         }
         [weights, vec![kept, state]].concat()
     });
-    assert!(loops >= 2, "the members and the days should each be a loop, but {loops} formed");
 }
 
 #[test]
-fn loops_take_empty_and_bool_tensors_or_none_that_vary() {
-    // At this level nothing is rolled first.
-    let loops = assert_agree_at(RewriteLevel::Exact, &interpreter(), || {
+fn repeats_take_empty_and_bool_tensors_or_none_that_vary() {
+    assert_agree_rolled_or_not(|| {
         let (x, w) = (whole(1, &[4, 8]), whole(2, &[8, 8]));
         let work =
             |x: &Tensor| (0..4).fold(x.clone(), |x, _| x.matmul(&w).abs().flip(0).square().minimum(&x));
@@ -281,7 +282,6 @@ fn loops_take_empty_and_bool_tensors_or_none_that_vary() {
         }
         results
     });
-    assert!(loops >= 3, "each of the three steps should have a loop, but {loops} formed");
 }
 
 /// Records a step of gradient descent through 200 days, and returns its loss.
@@ -372,7 +372,7 @@ fn a_call_is_claimed_only_by_a_target_that_offers_its_kernel() {
             .filter(|(_, node)| matches!(&node.op, Op::Kernel(it) if it.name.contains("argmax")))
             .count()
     };
-    let (cpu, x) = (Target::CPU.with_kernels(1), || Tensor::zeros([30, 30]));
+    let (cpu, x) = (Target::CPU.with_kernels(), || Tensor::zeros([30, 30]));
     assert_eq!(kernels(cpu, x(), |x| x.argmax(-1)), 1);
     assert_eq!(kernels(Target::ACCELERATOR, x(), |x| x.argmax(-1)), 0);
     assert_eq!(kernels(cpu, x().cast(DType::F64), |x| x.argmax(-1)), 0);
@@ -389,7 +389,7 @@ fn a_product_that_is_stored_transposed_and_read_again_is_computed_once() {
         return %t %u"
         .parse()
         .unwrap();
-    let selected = select_kernels(&graph, &Target::CPU.with_kernels(1));
+    let selected = select_kernels(&graph, &Target::CPU.with_kernels());
     let needed = selected.needed();
     assert_eq!(
         selected.iter().filter(|(id, node)| needed[*id] && matches!(node.op, Op::Kernel(_))).count(),

@@ -80,7 +80,7 @@ fn planted_repeats_are_mostly_found() {
     let (calls, segments) = (Cell::new(0), Cell::new(0));
     for_any_bytes(40, 1600, |bytes| {
         let planted = planted_repeats(bytes);
-        let cut = cut(markstep::internals::step_of(&planted.graph), 3_200, 1);
+        let cut = cut(markstep::internals::step_of(&planted.graph), 3_200);
         calls.set(calls.get() + cut.invocations.len());
         segments.set(segments.get() + cut.segments.len());
     });

@@ -110,8 +110,8 @@ fn the_report_says_what_was_rolled_and_why_a_loop_was_not() {
         })
     };
     let [narrow, wide] = [4, 200].map(report);
-    assert!(narrow.contains("rolling.rs") && narrow.contains("was rolled"), "{narrow}");
-    assert!(wide.contains("was not rolled: an iteration would copy 160000 bytes"), "{wide}");
+    assert!(narrow.contains("rolling.rs") && narrow.contains("was rolled as a scan: over"), "{narrow}");
+    assert!(wide.contains("was not rolled: over") && wide.contains("a step otherwise"), "{wide}");
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn assert_holds(rule: &Rule, text: &str) {
 #[test]
 fn each_rule_fires_and_holds() {
     for rule in rules::all() {
-        let (_, report) = rewrite_with(&case(rule.name).parse().unwrap(), &[rule]);
+        let (_, report) = rewrite_with(&case(rule.name).parse().unwrap(), &[rule], &Target::CPU);
         assert!(!report.fired.is_empty(), "{} does not fire", rule.name);
         assert_holds(rule, case(rule.name));
     }
@@ -162,7 +162,7 @@ fn many_equal_values_take_linear_work() {
             let product = graph.push(Op::Binary(Binary::Mul), &[row, y]);
             graph.outputs.push(product);
         }
-        rewrite_with(&graph, &rules::all().chain([&COUNTER]).collect::<Vec<_>>());
+        rewrite_with(&graph, &rules::all().chain([&COUNTER]).collect::<Vec<_>>(), &Target::CPU);
         MATCHES.swap(0, Ordering::Relaxed)
     };
     let (few, many) = (matches(200), matches(800));

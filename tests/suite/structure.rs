@@ -1,11 +1,11 @@
 //! Repeated structure gives a few small programs, however often it repeats.
 
-use markstep::internals::{self, Cut};
+use markstep::internals::{self, Cut, Target};
 use markstep::prelude::*;
 
 use crate::helpers::*;
 
-/// The cut of a model's training step. Nothing is run.
+/// The cut of a model's training step, with nothing rolled. Nothing is run.
 fn cut_of<M: Module>(mut model: M, clips: bool, loss: impl FnOnce(&mut M) -> Tensor) -> Cut {
     let mut optimizer = AdamW::new(1e-3);
     let (_loss, mut grads) = value_and_grad(&mut model, loss);
@@ -13,7 +13,7 @@ fn cut_of<M: Module>(mut model: M, clips: bool, loss: impl FnOnce(&mut M) -> Ten
         _ = grads.clip_norm(1.0);
     }
     optimizer.step(&mut model, grads);
-    crate::support::properties::cut(internals::pending_step(), 3_200, 1)
+    crate::support::properties::cut(internals::pending_step(), 3_200)
 }
 
 #[track_caller]
@@ -42,7 +42,7 @@ fn summed_losses(members: &mut impl AsRef<[Mlp]>) -> Tensor {
 #[test]
 fn an_ensemble_of_any_size_is_a_few_programs() {
     for count in [30, 100, 997] {
-        assert_compiles_at_most(&cut_of(members(count, |_| 0), false, summed_losses), 4, 1_000);
+        assert_compiles_at_most(&cut_of(members(count, |_| 0), false, summed_losses), 6, 1_000);
     }
 }
 
@@ -57,7 +57,7 @@ fn members_may_be_joined_by_a_stack_an_average_or_clipping() {
         let averaged = |all: &mut Vec<Mlp>| cross_entropy(&all.iter().map(|one| forward(one, &x)).sum(), &y);
         assert_compiles_at_most(&cut_of(ensemble(), false, stacked), 8, 1_500);
         assert_compiles_at_most(&cut_of(ensemble(), false, averaged), 10, 1_500);
-        assert_compiles_at_most(&cut_of(ensemble(), true, summed_losses), 12, 1_600);
+        assert_compiles_at_most(&cut_of(ensemble(), true, summed_losses), 12, 3_500);
     }
 }
 
@@ -65,8 +65,8 @@ fn members_may_be_joined_by_a_stack_an_average_or_clipping() {
 fn kinds_of_member_may_be_interleaved_in_any_order() {
     let scattered = |i: usize| xxhash_rust::xxh3::xxh3_64(&i.to_le_bytes()) as usize % 3;
     assert_compiles_at_most(&cut_of(members(499, |i| i % 3), false, summed_losses), 10, 2_000);
-    assert_compiles_at_most(&cut_of(members(499, scattered), false, summed_losses), 10, 2_000);
-    assert_compiles_at_most(&cut_of(members(499, scattered), true, summed_losses), 40, 2_500);
+    assert_compiles_at_most(&cut_of(members(499, scattered), false, summed_losses), 12, 3_000);
+    assert_compiles_at_most(&cut_of(members(499, scattered), true, summed_losses), 52, 4_000);
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn a_step_without_repetition_stays_whole() {
 }
 
 #[test]
-fn each_members_activations_die_before_the_next_starts() {
+fn members_run_in_parts_whose_activations_die_before_the_next_starts() {
     let excess_bytes = |count: usize| {
         on_xla(|runtime| {
             let (mut ensemble, mut optimizer, x) =
@@ -151,7 +151,10 @@ fn each_members_activations_die_before_the_next_starts() {
             runtime.metrics().peak_bytes - runtime.metrics().live_bytes
         })
     };
-    assert!(excess_bytes(200) < excess_bytes(20) * 11 / 10);
+    // All of 200 members' activations would take 59 MB.
+    for count in [200, 801] {
+        assert!(excess_bytes(count) <= Target::CPU.max_batch_bytes());
+    }
 }
 
 #[test]
@@ -189,7 +192,7 @@ fn a_cut_ensemble_trains_as_the_uncut_graph_does() {
 #[test]
 fn a_picture_folds_repeats_and_keeps_its_title_as_text() {
     let picture =
-        internals::graphviz(&cut_of(members(101, |_| 0), false, summed_losses), "a\"]; \\N <b> &lt;\nc");
+        internals::graphviz(&cut_of(members(101, |_| 0), false, summed_losses), "a\"]; \\N <b> &lt;\nc", &Target::CPU);
     assert!(picture.contains(r#"label="a\"]; \\N <b> &amp;lt;\nc""#), "{picture}");
     assert!(picture.lines().count() < 20 && picture.contains("box3d"), "{picture}");
 }
@@ -217,7 +220,7 @@ fn gradients_through_slices_of_a_sequence_take_linear_time_and_few_programs() {
         sliced
             .invocations
             .iter()
-            .map(|call| internals::cost::of_graph(&sliced.segments[call.segment].graph))
+            .map(|call| internals::cost::of_graph(&Target::CPU, &sliced.segments[call.segment].graph))
             .sum::<u64>()
     };
     assert!(work(512) < 5 * work(128));

@@ -122,7 +122,7 @@ pub fn rematerialized_equals_original(bytes: &[u8]) -> bool {
         gated_product(&mut generator);
     }
     let program = generator.finish();
-    let graph = rematerialize(&program.graph, &Target { launch_bytes: 8, ..Target::ACCELERATOR });
+    let graph = rematerialize(&program.graph, &Target { min_fused_bytes: 8, ..Target::ACCELERATOR });
     assert_outputs(&program, &program.interpret(&graph), Match::Bits);
     let barriers = |graph: &Graph| graph.iter().filter(|(_, node)| node.op == Op::Barrier).count();
     barriers(&graph) > barriers(&program.graph)
@@ -150,13 +150,13 @@ pub fn fused_equals_original(bytes: &[u8]) -> bool {
 }
 
 /// The step's segments, with nothing rewritten.
-pub fn cut(mut step: Step, parameter_limit: usize, loop_workers: usize) -> Cut {
-    let target = Target { parameter_limit, ..Target::CPU.with_kernels(loop_workers) };
+pub fn cut(mut step: Step, parameter_limit: usize) -> Cut {
+    let target = Target { parameter_limit, ..Target::CPU.with_kernels() };
     Pipeline::new(&target, RewriteLevel::Off).on_step(&mut step)
 }
 
 fn assert_cut_equals_uncut(program: &Program, limit: usize) {
-    for segment in cut(step_of(&program.graph), limit, limit % 2).segments {
+    for segment in cut(step_of(&program.graph), limit).segments {
         let widths = [segment.graph.parameter_count(), segment.graph.outputs.len()];
         assert!(
             widths.iter().all(|&width| width <= limit),

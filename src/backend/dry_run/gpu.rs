@@ -1,9 +1,5 @@
 //! The GPUs that a dry run can describe, from NVIDIA's data sheets and tuning guides.
 
-use std::time::Duration;
-
-use super::work::Work;
-
 /// A GPU to plan and compile for in a [dry run](crate::Config::dry_run).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -28,19 +24,7 @@ pub struct Description {
     l2_cache_bytes: u32,
     clock_ghz: f32,
     peak_bytes_per_second: u64,
-    pub rates: Rates,
 }
-
-/// How much a second. A large product is taken to reach about 70% of the data sheet's rate, and a copy 90%.
-pub struct Rates {
-    pub half_flop: f64,
-    pub tf32_flop: f64,
-    pub f32_flop: f64,
-    pub bytes: f64,
-}
-
-/// What starting one kernel costs inside a CUDA graph.
-const KERNEL_SECONDS: f64 = 1.5e-6;
 
 const A100: Description = Description {
     name: "A100",
@@ -53,7 +37,6 @@ const A100: Description = Description {
     l2_cache_bytes: 40 << 20,
     clock_ghz: 1.41,
     peak_bytes_per_second: 2_039_000_000_000,
-    rates: Rates { half_flop: 220e12, tf32_flop: 110e12, f32_flop: 14.5e12, bytes: 1.8e12 },
 };
 
 const H100: Description = Description {
@@ -67,7 +50,6 @@ const H100: Description = Description {
     l2_cache_bytes: 50 << 20,
     clock_ghz: 1.98,
     peak_bytes_per_second: 3_352_000_000_000,
-    rates: Rates { half_flop: 700e12, tf32_flop: 350e12, f32_flop: 50e12, bytes: 3e12 },
 };
 
 impl Gpu {
@@ -78,18 +60,6 @@ impl Gpu {
             Gpu::A100 => &A100,
             Gpu::H100 => &H100,
         }
-    }
-}
-
-impl Rates {
-    /// As if nothing overlapped.
-    pub fn estimate(&self, work: &Work) -> Duration {
-        let seconds = work.half_flop as f64 / self.half_flop
-            + work.tf32_flop as f64 / self.tf32_flop
-            + work.f32_flop as f64 / self.f32_flop
-            + work.bytes as f64 / self.bytes
-            + work.kernels as f64 * KERNEL_SECONDS;
-        Duration::from_secs_f64(seconds)
     }
 }
 

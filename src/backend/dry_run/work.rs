@@ -2,6 +2,9 @@
 
 use std::iter::Sum;
 use std::ops::Add;
+use std::time::Duration;
+
+use crate::target::Rates;
 
 /// Arithmetic is that of products, convolutions and attention, at two operations for each multiply-add.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,6 +22,17 @@ pub struct Work {
 }
 
 impl Work {
+    /// As if nothing overlapped.
+    pub fn estimate(&self, rates: &Rates) -> Duration {
+        let at = |amount: u64, per_ns: u64| amount as f64 / per_ns as f64;
+        let ns = at(self.half_flop, rates.half_flop_per_ns)
+            + at(self.tf32_flop, rates.tf32_flop_per_ns)
+            + at(self.f32_flop, rates.f32_flop_per_ns)
+            + at(self.bytes, rates.bytes_per_ns)
+            + self.kernels as f64 * rates.kernel_ns as f64;
+        Duration::from_secs_f64(ns / 1e9)
+    }
+
     pub fn times(self, count: u64) -> Work {
         self.combined(self, |figure, _| figure.saturating_mul(count))
     }

@@ -14,7 +14,7 @@ use super::install::{self, PluginSource};
 use super::options::Compiler;
 use super::sys::{self, Handle};
 use super::{handlers, hardware};
-use crate::backend::cpu::{cores, environment, tuning};
+use crate::backend::cpu::{environment, tuning};
 use crate::backend::loader;
 use crate::types::{Error, Result};
 
@@ -25,8 +25,6 @@ pub struct Client {
     pub api: &'static Api,
     pub handle: Handle,
     pub devices: Vec<Device>,
-    /// How many of them are for users. The rest run a loop's iterations side by side, since each runs one program at a time.
-    pub visible: usize,
     pub has_kernels: bool,
     pub spans_processes: bool,
     pub platform: String,
@@ -58,7 +56,8 @@ impl Client {
 
     /// Waits until `device` has room for a launch on `devices`. Only a CPU that can run collectives needs a permit.
     pub fn admit(&'static self, device: usize, devices: &[usize]) -> Option<Permit> {
-        (self.visible > 1 && self.is_cpu()).then(|| self.devices[device].admission.wait_for_room(devices))
+        (self.devices.len() > 1 && self.is_cpu())
+            .then(|| self.devices[device].admission.wait_for_room(devices))
     }
 
     /// Where XLA may keep its timings of kernels, within the disk cache. It leaves it to us to tell versions and GPUs apart.
@@ -123,8 +122,8 @@ impl Client {
 
     fn create(plugin: &Plugin, cpu_devices: usize, gpu: &GpuOptions) -> Result<Client, Failure> {
         let Plugin { api, is_pinned, .. } = *plugin;
-        let count = if is_pinned { cpu_devices.max(cores::count()) } else { cpu_devices };
-        let (for_cpu, spans_processes) = ([client_options::cpu_device_count(count)], gpu.node.is_some());
+        let (for_cpu, spans_processes) =
+            ([client_options::cpu_device_count(cpu_devices)], gpu.node.is_some());
         // Other platforms refuse that option, and only a client can say which platform a plugin is for.
         let (mut handle, mut platform) = if is_pinned {
             open(api, &for_cpu, false)
@@ -159,12 +158,10 @@ impl Client {
         // A compiled program holds the names of the kernels that it calls.
         let kernels = is_pinned.then(loader::copy_id);
         let identity = format!("{:?}", (software, kernels, kinds, processor_features()));
-        let visible = if is_pinned { cpu_devices } else { devices.len() };
         Ok(Client {
             api,
             handle,
             devices,
-            visible,
             has_kernels: is_pinned,
             spans_processes,
             platform,

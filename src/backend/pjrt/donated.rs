@@ -53,33 +53,11 @@ impl Donated {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::mpsc::{Receiver, Sender, channel};
-    use std::time::Duration;
-
     use super::super::Pjrt;
     use super::super::tests::default_cpu;
-    use crate::backend::{Argument, Backend, Iterations, Program, Storage};
+    use crate::backend::{Argument, Backend, Program, Storage};
     use crate::ir::{Binary, Graph, Op};
     use crate::types::{Error, Literal};
-
-    /// A loop that occupies its device until it is told to end.
-    struct Gate {
-        entered: Sender<()>,
-        opened: Receiver<()>,
-        was_opened: bool,
-    }
-
-    impl Iterations for Gate {
-        fn fetch(&mut self, inputs: &mut dyn Iterator<Item = &mut [u8]>) {
-            inputs.for_each(|input| input.fill(0));
-            self.entered.send(()).unwrap();
-            self.was_opened = self.opened.recv_timeout(Duration::from_secs(30)).is_ok();
-        }
-
-        fn store(&mut self, _: &mut dyn Iterator<Item = &[u8]>) -> bool {
-            false
-        }
-    }
 
     fn pinned() -> Pjrt {
         Pjrt::connect(&default_cpu(), 1, &Default::default()).unwrap()
@@ -144,22 +122,18 @@ mod tests {
     #[test]
     fn dropping_a_donated_buffer_does_not_wait_for_its_run() {
         let backend = pinned();
-        // XLA would run a smaller program on the calling thread.
-        let ones = Literal::from_slice(&[1f32; 4096], &[4096]);
-        let blocker = backend.compile(&Program::looped(doubling(&ones, 1), &[false])).unwrap();
+        let ones = Literal::from_slice(&vec![1f32; 1 << 22], &[1 << 22]);
         let double = backend.compile(&Program::new(doubling(&ones, 1), &[(0, 0)])).unwrap();
-        let input = backend.upload(&ones, 0).unwrap();
-        let ((entered, is_entered), (open, opened)) = (channel(), channel());
-        let mut gate = Gate { entered, opened, was_opened: false };
-        let outputs = std::thread::scope(|scope| {
-            scope.spawn(|| blocker.repeat(0, &[], &mut [&mut gate]).unwrap());
-            is_entered.recv().unwrap();
+        // A run may happen to end before it is looked at. But if the drop waited, every run would.
+        let outlives_its_input = |_| {
+            let input = backend.upload(&ones, 0).unwrap();
             let launched = double.run(&[0], &[Argument { storage: &*input, expendable: true }]).unwrap();
             drop(input);
-            open.send(()).unwrap();
-            launched.outputs
-        });
-        assert!(gate.was_opened);
-        assert_eq!(outputs[0].download(ones.ty()).unwrap().to_vec::<f32>().unwrap(), [2.0; 4096]);
+            let is_running = launched.completions.iter().any(|it| !it.is_ready());
+            let doubled = launched.outputs[0].download(ones.ty()).unwrap().to_vec::<f32>().unwrap();
+            assert!(doubled.iter().all(|&element| element == 2.0));
+            is_running
+        };
+        assert!((0..100).any(outlives_its_input));
     }
 }

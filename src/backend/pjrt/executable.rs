@@ -13,8 +13,8 @@ use super::custom_calls;
 use super::event::Event;
 use super::sys::{self, Handle, Struct};
 use crate::backend::cpu::kernels;
-use crate::backend::{Argument, Cursor, Executable, Launched, Program, Storage, loader};
-use crate::types::{Error, Literal, Result, Type};
+use crate::backend::{Argument, Executable, Launched, Program, loader};
+use crate::types::{Error, Result};
 
 /// Counts the launches of collectives, which XLA tells apart by number. Holding the lock while one is queued gives
 /// every device the same order.
@@ -75,8 +75,8 @@ impl Loaded {
     }
 
     fn adopt(client: &'static Client, handle: Handle, program: &Program) -> Result<Loaded, Failure> {
-        let (outputs, is_replicated) =
-            (if program.is_loop { 1 } else { program.graph.outputs.len() }, !program.replicas.is_empty());
+        let outputs = program.graph.outputs.len();
+        let is_replicated = !program.replicas.is_empty();
         let aliased = program.donated.clone();
         let mut loaded = Loaded { client, handle, outputs, aliased, is_replicated, scratch_bytes: 0 };
         // SAFETY: `inspect` passes a live executable.
@@ -111,21 +111,13 @@ impl Loaded {
             copies.resize_with(arguments.len(), || None);
             copies[number] = Some(copy);
         };
-        // What a loop computed is on the host until a run needs it.
-        for (number, argument) in arguments.iter().enumerate() {
-            if let Some(literal) = argument.storage.downcast() {
-                replace(number, Buffer::upload(self.client, literal, devices[number / each])?);
-            }
-        }
         // The CPU plugin would copy an aliased parameter that is marked as not donatable. But it then donates none of
         // the later ones, and it aborts if the run that was to compute the array has failed.
         if self.client.is_cpu() {
             for (position, &device) in devices.iter().enumerate() {
                 let own = self.aliased.iter().map(|number| position * each + number);
                 for number in own.filter(|&number| !arguments[number].expendable) {
-                    if let Some(buffer) = arguments[number].storage.downcast::<Buffer>() {
-                        replace(number, buffer.copy_to(device)?);
-                    }
+                    replace(number, Buffer::of(arguments[number].storage).copy_to(device)?);
                 }
             }
         }
@@ -215,38 +207,6 @@ impl Executable for Loaded {
         let outputs =
             outputs.into_iter().map(|handle| Box::new(Buffer::new(self.client, handle)) as _).collect();
         Ok(Launched { outputs, completions })
-    }
-
-    fn repeat(&self, device: usize, fixed: &[(&dyn Storage, &Type)], workers: &mut [Cursor]) -> Result<()> {
-        let launch = |(worker, cursor): (usize, &mut Cursor)| {
-            let address = Literal::from_slice(&[std::ptr::from_mut(cursor).expose_provenance() as u64], &[]);
-            let own_device = if worker == 0 { device } else { self.client.visible + worker - 1 };
-            let view = |&(storage, ty): &(&dyn Storage, &Type)| match storage.downcast::<Buffer>() {
-                Some(_) if worker > 0 && ty.elements() == 0 => {
-                    Buffer::upload(self.client, &Literal::zeros(ty.clone())?, own_device).map(Some)
-                }
-                Some(buffer) if worker > 0 => {
-                    // SAFETY: the buffer is lent for this whole call, which waits for the loop.
-                    let view = buffer
-                        .memory()
-                        .and_then(|it| unsafe { Buffer::view(self.client, it, ty, own_device, None) });
-                    view.map(Some).map_err(Error::from)
-                }
-                _ => Ok(None),
-            };
-            let views = fixed.iter().map(view).collect::<Result<Vec<Option<Buffer>>>>()?;
-            let inputs =
-                views.iter().zip(fixed).map(|(view, &(storage, _))| view.as_ref().map_or(storage, |it| it));
-            let arguments = std::iter::once(&address as _)
-                .chain(inputs)
-                .map(|storage| Argument { storage, expendable: false });
-            self.run(&[own_device], &arguments.collect::<Vec<_>>())
-        };
-        // Every loop that started holds a cursor, so all are waited for before any error is returned.
-        let launched: Vec<_> = workers.iter_mut().enumerate().map(launch).collect();
-        let outcomes: Vec<Result<()>> =
-            launched.into_iter().map(|outputs| outputs?.outputs[0].wait()).collect();
-        outcomes.into_iter().collect()
     }
 
     fn serialize(&self) -> Option<Vec<u8>> {

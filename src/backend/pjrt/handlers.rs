@@ -4,7 +4,6 @@ use std::ffi::CStr;
 
 use super::api::{Api, Failure};
 use super::ffi::{Array, Frame, Handler, register};
-use crate::backend::Cursor;
 use crate::backend::cpu::kernels::{self, Address, Available, Matrices, Real, Rows, bounds};
 use crate::target::Routine;
 use crate::target::kernel::attention::{Operands, Options};
@@ -29,8 +28,7 @@ pub fn register_all(api: &Api) -> Result<(), Failure> {
         register::<Algebra<3>>,
         register::<Algebra<4>>,
     ];
-    kernels.iter().try_for_each(|register| register(api))?;
-    register::<Fetch>(api).and_then(|()| register::<Store>(api))
+    kernels.iter().try_for_each(|register| register(api))
 }
 
 type Outcome = Result<(), &'static CStr>;
@@ -303,47 +301,4 @@ fn algebra<T: Real>(
         }
     });
     Ok(())
-}
-
-/// # Safety
-/// The call's first operand must be the address of a [`Cursor`] that nothing else is using.
-unsafe fn cursor<'a>(frame: &Frame) -> &'a mut Cursor<'a> {
-    let address = frame.arguments().next().expect("the cursor comes first");
-    // SAFETY: the caller's contract.
-    unsafe { &mut *std::ptr::with_exposed_provenance_mut(address.as_slice::<usize>()[0]) }
-}
-
-struct Fetch;
-
-impl Handler for Fetch {
-    const NAME: &str = kernel::FETCH;
-
-    unsafe fn call(frame: &Frame) -> Outcome {
-        let mut results = frame.results();
-        let (address, passed_on) =
-            frame.arguments().zip(&mut results).next().expect("the cursor comes first");
-        // SAFETY: the launch lends its cursor to the loop, whose calls run one at a time, since `Store` takes the
-        // cursor from this one. XLA gives each result memory of its own.
-        unsafe {
-            (*passed_on.bytes()).copy_from_slice(&*address.bytes());
-            cursor(frame).fetch(&mut results.map(|array| &mut *array.bytes()));
-        }
-        Ok(())
-    }
-}
-
-struct Store;
-
-impl Handler for Store {
-    const NAME: &str = kernel::STORE;
-
-    unsafe fn call(frame: &Frame) -> Outcome {
-        let flag = frame.results().next().expect("there is a result");
-        // SAFETY: as for `Fetch`. The result is one `bool`.
-        unsafe {
-            *flag.data =
-                cursor(frame).store(&mut frame.arguments().skip(1).map(|array| &*array.bytes())).into()
-        };
-        Ok(())
-    }
 }

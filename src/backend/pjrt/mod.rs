@@ -55,7 +55,7 @@ impl Backend for Pjrt {
     }
 
     fn device_count(&self) -> usize {
-        self.0.visible
+        self.0.devices.len()
     }
 
     fn device_id(&self, device: usize) -> i64 {
@@ -68,8 +68,7 @@ impl Backend for Pjrt {
 
     fn target(&self) -> Target {
         let target = Target { partitions: true, ..self.0.compiler.target };
-        let workers = 1 + self.0.devices.len() - self.0.visible;
-        if self.0.has_kernels { target.with_kernels(workers) } else { target }
+        if self.0.has_kernels { target.with_kernels() } else { target }
     }
 
     fn upload(&self, literal: &Literal, device: usize) -> Result<Box<dyn Storage>> {
@@ -77,9 +76,6 @@ impl Backend for Pjrt {
     }
 
     fn transfer(&self, source: Lender, ty: &Type, device: usize) -> Result<Box<dyn Storage>> {
-        if let Some(literal) = (*source).as_ref().downcast() {
-            return self.upload(literal, device);
-        }
         let shares_memory = self.0.is_cpu() && ty.elements() > 0;
         let buffer = if shares_memory {
             Buffer::borrow(source, ty, device)
@@ -91,7 +87,6 @@ impl Backend for Pjrt {
 
     fn owns(&self, storage: &dyn Storage) -> bool {
         storage.downcast::<Buffer>().is_some_and(|buffer| std::ptr::eq(buffer.client, self.0))
-            || (self.0.has_kernels && storage.downcast::<Literal>().is_some())
     }
 
     fn compile(&self, program: &Program) -> Result<Box<dyn Executable>> {

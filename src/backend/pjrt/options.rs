@@ -87,7 +87,7 @@ impl Compiler {
             cuda_folder: self.cuda_folder.as_deref(),
             autotuning_folder,
             is_deterministic: program.is_deterministic,
-            is_light: !program.is_loop && survey::has_only_small_ops(&program.graph),
+            is_light: survey::has_only_small_ops(&program.graph),
             has_work_to_share: survey::has_work_to_share(&program.graph),
             loops: survey::loops(&program.graph),
         };

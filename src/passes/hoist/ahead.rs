@@ -1,8 +1,9 @@
 //! What depends on no carry moves in front of the scan: work on its rows as batched ops, and work on its shared operands alone
 //! as it is.
 
-use super::scan::Loop;
-use crate::ir::{Graph, Id, Node, Op, PerNode, cost};
+use super::scan::OpenScan;
+use crate::ir::{Graph, Id, Node, Op, PerNode};
+use crate::target::cost;
 use crate::transform::{batch, prune};
 
 /// What a node of the body depends on, at most.
@@ -15,7 +16,7 @@ enum Source {
     Iteration,
 }
 
-pub fn hoist(outer: &mut Graph, it: &mut Loop) {
+pub fn hoist(outer: &mut Graph, it: &mut OpenScan) {
     let (chosen, mut part) = (everything(it).unwrap_or_else(|| products(it)), it.body.clone());
     if chosen.is_empty() {
         return;
@@ -39,7 +40,7 @@ pub fn hoist(outer: &mut Graph, it: &mut Loop) {
     it.body = prune(&with_inputs(&it.body, &nodes)).0;
 }
 
-fn source_of_input(it: &Loop, side: usize) -> Source {
+fn source_of_input(it: &OpenScan, side: usize) -> Source {
     match side {
         _ if side < it.scan.carries => Source::Iteration,
         _ if it.scan.is_stacked(side) => Source::Rows(0),
@@ -49,14 +50,14 @@ fn source_of_input(it: &Loop, side: usize) -> Source {
 
 /// If the carries take part in no product or loop, the iterations are independent but for some bookkeeping, such as a total.
 /// Gives all that this reads or that the scan stacks.
-fn everything(it: &mut Loop) -> Option<Vec<Id>> {
+fn everything(it: &mut OpenScan) -> Option<Vec<Id>> {
     let (body, mut sources, mut largest) = (&it.body, PerNode::<Source>::new(), 0);
     for (_, node) in body.iter() {
         let of_operands = node.operands.iter().map(|&operand| sources[operand]).max();
         let source = match (&node.op, of_operands.unwrap_or(Source::Nothing)) {
             (&Op::Input(side, _), _) => source_of_input(it, side),
             (Op::Dot(_) | Op::Conv(_) | Op::Scan(..), Source::Iteration) => return None,
-            (Op::Conv(_), source) if sources[node.operands[1]] <= Source::Shared => source,
+            (Op::Conv(_), source) if it.is_map || sources[node.operands[1]] <= Source::Shared => source,
             (op, _) if !batches_well(op) => return None,
             (_, source) => source,
         };
@@ -82,7 +83,7 @@ fn everything(it: &mut Loop) -> Option<Vec<Id>> {
 }
 
 /// The bytes of the node's largest value. A batched call loses its kernel, and so holds those of its body too.
-fn largest_held(node: &Node) -> usize {
+pub fn largest_held(node: &Node) -> usize {
     match &node.op {
         Op::Call(function) => function.body.iter().map(|(_, node)| largest_held(node)).max().unwrap_or(0),
         op if op.is_view() => 0,
@@ -90,7 +91,7 @@ fn largest_held(node: &Node) -> usize {
     }
 }
 
-/// A batch of kernels would make a grouped convolution, and a batch of branches would take both.
+/// A batch of kernels makes a grouped convolution, which only a map has been priced for, and a batch of branches would take both.
 fn batches_well(op: &Op) -> bool {
     match op {
         Op::Conv(_) | Op::While(_) | Op::Cond(_) | Op::Barrier => false,
@@ -100,7 +101,7 @@ fn batches_well(op: &Op) -> bool {
 }
 
 /// The products that gain by being batched, and what is the same in every iteration.
-fn products(it: &mut Loop) -> Vec<Id> {
+fn products(it: &mut OpenScan) -> Vec<Id> {
     let (body, mut sources, mut chosen) = (it.body.clone(), PerNode::<Source>::new(), Vec::new());
     for (id, node) in body.iter() {
         let of_operands = node.operands.iter().map(|&operand| sources[operand]).max();
@@ -152,14 +153,17 @@ fn is_free_to_repeat(body: &Graph, id: Id) -> bool {
 }
 
 /// Whether the op costs less for all rows at once, when each row of its result must then be read back.
-fn gains(it: &Loop, id: Id, is_batched: &[bool]) -> bool {
+fn gains(it: &OpenScan, id: Id, is_batched: &[bool]) -> bool {
     let (Node { op, operands, ty }, mut alone) = (&it.body[id], Graph::default());
     let inputs =
         Vec::from_iter(operands.iter().map(|&operand| alone.push_input(it.body[operand].ty.clone())));
     alone.outputs = vec![alone.push(op.clone(), &inputs)];
-    let reading = cost::of_op(&Op::DynamicSlice { axis: 0, len: 1 }, &[], ty);
+    let reading = cost::of_op(it.target, &Op::DynamicSlice { axis: 0, len: 1 }, &[], ty);
     batch(&alone, it.scan.length, is_batched).is_ok_and(|(batched, _)| {
-        it.gains(cost::of_graph(&batched), cost::of_graph(&alone).saturating_sub(reading))
+        it.gains(
+            cost::of_graph(it.target, &batched),
+            cost::of_graph(it.target, &alone).saturating_sub(reading),
+        )
     })
 }
 

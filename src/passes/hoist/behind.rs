@@ -1,8 +1,9 @@
 //! What a carry only adds up is summed behind the scan: products, such as a weight's gradient, as one dot of their stacked
 //! factors, and the rows of a stack as one reduction.
 
-use super::scan::Loop;
-use crate::ir::{Binary, Dot, Graph, Id, Op, Operands, PerNode, Reduction, cost};
+use super::scan::OpenScan;
+use crate::ir::{Binary, Dot, Graph, Id, Op, Operands, PerNode, Reduction};
+use crate::target::cost;
 use crate::transform::prune;
 use crate::types::{Axes, DType};
 
@@ -27,7 +28,7 @@ impl Sum {
 }
 
 /// Leaves those terms out of the body, which stacks their operands instead.
-pub fn take_sums(it: &mut Loop) -> Vec<Sum> {
+pub fn take_sums(it: &mut OpenScan) -> Vec<Sum> {
     // The factors would be the very values that the user asked not to have kept.
     if it.body.iter().any(|(_, node)| node.op == Op::Barrier) {
         return Vec::new();
@@ -68,7 +69,7 @@ fn terms_of(body: &Graph, total: Id, readers: &PerNode<u32>) -> Vec<Id> {
     terms
 }
 
-fn sum_of_rows(it: &mut Loop, carry: usize, row: Id) -> Sum {
+fn sum_of_rows(it: &mut OpenScan, carry: usize, row: Id) -> Sum {
     Sum {
         carry,
         op: Op::Reduce(Reduction::Sum, Axes::all(1)),
@@ -77,7 +78,7 @@ fn sum_of_rows(it: &mut Loop, carry: usize, row: Id) -> Sum {
     }
 }
 
-fn sum_of_products(it: &mut Loop, carry: usize, term: Id) -> Option<Sum> {
+fn sum_of_products(it: &mut OpenScan, carry: usize, term: Id) -> Option<Sum> {
     let (body, scan) = (&it.body, it.scan);
     // Products in half precision are widened to be added up. One dot gives that sum itself.
     let is_widened =
@@ -100,10 +101,12 @@ fn sum_of_products(it: &mut Loop, carry: usize, term: Id) -> Option<Sum> {
 
     let is_stacked = |factor: &Id| it.is_row(*factor) || body.outputs[scan.carries..].contains(factor);
     let new_rows = Vec::from_iter([a, b].into_iter().filter(|id| !is_stacked(id)).map(|id| &body[id].ty));
-    let storing: u64 = new_rows.iter().map(|&row| cost::of_op(&Op::DynamicUpdate(0), &[row, row], row)).sum();
+    let storing: u64 =
+        new_rows.iter().map(|&row| cost::of_op(it.target, &Op::DynamicUpdate(0), &[row, row], row)).sum();
     let total = &body[term].ty;
-    let inside = cost::of_node(body, product) + cost::of_op(&Op::Binary(Binary::Add), &[total, total], total);
-    let behind = cost::of_op(&op, &stacks.each_ref(), total);
+    let inside = cost::of_node(it.target, body, product)
+        + cost::of_op(it.target, &Op::Binary(Binary::Add), &[total, total], total);
+    let behind = cost::of_op(it.target, &op, &stacks.each_ref(), total);
     let row_bytes = new_rows.iter().map(|row| row.bytes()).sum();
     (it.gains(behind, inside.saturating_sub(storing)) && it.reserve(row_bytes)).then(|| Sum {
         carry,

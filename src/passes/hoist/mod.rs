@@ -5,22 +5,24 @@ mod ahead;
 mod behind;
 mod scan;
 
+pub use ahead::largest_held;
 use rustc_hash::FxHashMap;
-use scan::Loop;
+use scan::OpenScan;
 
 use crate::ir::{Function, Graph, Id, Op, Scan};
+use crate::target::Target;
 use crate::transform::prune;
 
 /// The graph must be inlined.
-pub fn hoist(graph: &Graph) -> Graph {
+pub fn hoist(graph: &Graph, target: &Target) -> Graph {
     let mut tuples = FxHashMap::<Id, Vec<Id>>::default();
     let new = graph.map_nodes(|new, id, renamed| {
         let node = &graph[id];
         let operands = Vec::from_iter(node.operands.iter().map(|&operand| renamed[operand]));
-        match node.op.map_functions(|it| it.with_body(hoist(&it.body))) {
+        match node.op.map_functions(|it| it.with_body(hoist(&it.body, target))) {
             Op::Scan(function, scan) if scan.length > 1 => {
                 // Only its results read a tuple, and they look in `tuples`.
-                tuples.insert(id, push_scan(new, &function, scan, operands));
+                tuples.insert(id, push_scan(new, &function, scan, operands, target));
                 id
             }
             Op::Result(number, _) if tuples.contains_key(&node.operands[0]) => {
@@ -32,8 +34,14 @@ pub fn hoist(graph: &Graph) -> Graph {
     prune(&new).0
 }
 
-fn push_scan(outer: &mut Graph, function: &Function, scan: Scan, operands: Vec<Id>) -> Vec<Id> {
-    let mut it = Loop::new(&function.body, scan, operands);
+fn push_scan(
+    outer: &mut Graph,
+    function: &Function,
+    scan: Scan,
+    operands: Vec<Id>,
+    target: &Target,
+) -> Vec<Id> {
+    let mut it = OpenScan::new(function, scan, operands, target);
     let mut sums = behind::take_sums(&mut it);
     ahead::hoist(outer, &mut it);
     // Some terms are now rows of a stack.

@@ -1,11 +1,14 @@
 //! A scan on its way into a new graph.
 
-use crate::ir::{Graph, Id, Op, Scan};
+use crate::ir::{Function, Graph, Id, Op, Scan};
+use crate::target::Target;
 
 /// A scan is also how a user bounds memory. So hoisting may only double what one stacks, and add this many bytes.
 const SPARE_BYTES: usize = 64 << 20;
 
-pub struct Loop {
+pub struct OpenScan<'a> {
+    pub target: &'a Target,
+    pub is_map: bool,
     pub body: Graph,
     pub scan: Scan,
     pub operands: Vec<Id>,
@@ -13,12 +16,19 @@ pub struct Loop {
     room: usize,
 }
 
-impl Loop {
-    pub fn new(body: &Graph, scan: Scan, operands: Vec<Id>) -> Loop {
+impl<'a> OpenScan<'a> {
+    pub fn new(function: &Function, scan: Scan, operands: Vec<Id>, target: &'a Target) -> OpenScan<'a> {
+        let body = &function.body;
         let rows = scan.split(body.inputs())[1].iter().chain(&body.outputs[scan.carries..]);
         let row_bytes = rows.fold(0usize, |sum, &row| sum.saturating_add(body[row].ty.bytes()));
-        let room = row_bytes.saturating_mul(scan.length).saturating_add(SPARE_BYTES);
-        Loop { body: body.clone(), scan, operands, room }
+        // A map was made as wide as the memory allows.
+        let is_map = function.name == Function::MAP;
+        let room = if is_map {
+            usize::MAX
+        } else {
+            row_bytes.saturating_mul(scan.length).saturating_add(SPARE_BYTES)
+        };
+        OpenScan { target, is_map, body: body.clone(), scan, operands, room }
     }
 
     /// Whether there is room to stack rows of this many bytes, which then take it.

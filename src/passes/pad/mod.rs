@@ -36,15 +36,13 @@ use rustc_hash::FxHashMap;
 pub use variation::{Class, Variation};
 
 use super::segment::{Cut, Padding, Slot};
-use crate::ir::{Attributes, EntityRef, Fingerprint, Function, Graph, Id, Op, PerNode, cost};
-use crate::target::{Routine, Target};
+use crate::ir::{Attributes, EntityRef, Fingerprint, Function, Graph, Id, Op, PerNode};
+use crate::target::{Routine, Target, cost};
 use crate::transform::prune;
 use crate::types::{Number, Type};
 
 /// Padded arrays, and those between them, then stay far below the limit on a shape.
 const MAX_ELEMENTS: usize = 1 << 40;
-/// The rate at which inputs are padded, through the host.
-const HOST_BYTES_PER_NS: u64 = 2;
 
 pub struct Padded {
     pub graph: Graph,
@@ -74,7 +72,7 @@ pub fn pad(
     let padded = pad_to(graph, &buckets.of_quantities(&variation)).and_then(|padded| {
         check_fits(&padded.graph, target)?;
         // Declared sizes must find their programs, however much it costs.
-        if !is_declared && waste_ns(graph, &padded.graph, target) > cost::of_compiling(graph.len()) {
+        if !is_declared && waste_ns(graph, &padded.graph, target) > cost::of_compiling(target, graph.len()) {
             return Err("the padding would take longer than a compile".into());
         }
         Ok(padded)
@@ -102,11 +100,13 @@ fn check_fits(padded: &Graph, target: &Target) -> Result<(), String> {
 /// How much longer the padded graph takes, with the padding of its inputs.
 fn waste_ns(exact: &Graph, padded: &Graph, target: &Target) -> u64 {
     let inputs = exact.inputs().iter().zip(padded.inputs()).filter(|&(&a, &b)| exact[a].ty != padded[b].ty);
-    let copying_ns = inputs.map(|(_, &id)| padded[id].ty.bytes() as u64 / HOST_BYTES_PER_NS).sum();
+    let copying_ns =
+        inputs.map(|(_, &id)| padded[id].ty.bytes() as u64 / target.rates.host_bytes_per_ns).sum();
     let repairs = padded.iter().filter(|(_, node)| conv::is_repair(&node.op));
-    let skipped_ns: u64 = repairs.map(|(id, _)| cost::of_node(padded, id)).sum();
-    let extra_ns = cost::of_graph(padded).saturating_sub(cost::of_graph(exact).saturating_add(skipped_ns));
-    (extra_ns / target.speed).saturating_add(copying_ns)
+    let skipped_ns: u64 = repairs.map(|(id, _)| cost::of_node(target, padded, id)).sum();
+    let extra_ns = cost::of_graph(target, padded)
+        .saturating_sub(cost::of_graph(target, exact).saturating_add(skipped_ns));
+    extra_ns.saturating_add(copying_ns)
 }
 
 /// The graph must be inlined. `buckets` are for its quantities, and alike for sizes that must be equal.

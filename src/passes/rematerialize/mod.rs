@@ -16,8 +16,7 @@ use crate::target::Target;
 use crate::transform::prune;
 
 pub fn rematerialize(graph: &Graph, target: &Target) -> Graph {
-    // A smaller value costs less than the kernel that reads it.
-    let min_bytes = target.launch_bytes;
+    let min_bytes = target.min_fused_bytes;
     let graph = &prune(&parts::fuse_parts(graph)).0;
     let stages = &Stages::of(graph, min_bytes);
     let mut copier = Copier::new(graph, stages, min_bytes);

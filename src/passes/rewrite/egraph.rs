@@ -3,7 +3,8 @@
 use egg::{Analysis, DidMerge, EGraph, Language};
 use smallvec::SmallVec;
 
-use crate::ir::{Binary, Graph, Op, PerNode, cost, infer};
+use crate::ir::{Binary, Graph, Op, PerNode, infer};
+use crate::target::{Target, cost};
 use crate::types::{Axes, Number, Type};
 
 /// Every row of a broadcast falls in one class. Without a bound, each row's reader would look at all the rows.
@@ -104,8 +105,8 @@ impl Terms {
         })
     }
 
-    pub fn cost(&self, term: &Term, result: &Type) -> u64 {
-        cost::of_op(&term.op, &self.types(&term.operands), result)
+    pub fn cost(&self, term: &Term, result: &Type, target: &Target) -> u64 {
+        cost::of_op(target, &term.op, &self.types(&term.operands), result)
     }
 
     fn types(&self, classes: &[Class]) -> SmallVec<[&Type; 4]> {

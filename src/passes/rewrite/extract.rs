@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::egraph::{Class, Term, Terms};
 use crate::ir::{Graph, Id, Op, Operands, PerNode};
+use crate::target::Target;
 
 const MAX_PASSES: usize = 4;
 /// How far below its roots a move reaches. This bounds both its work and its recursion.
@@ -32,16 +33,23 @@ struct State {
 
 struct Extractor<'a> {
     terms: &'a Terms,
+    /// That of each term of each class.
+    costs: Vec<Vec<u64>>,
     states: Vec<State>,
     /// The states that the current move has changed, as they were before it.
     undo: FxHashMap<Class, State>,
 }
 
 /// `classes` gives the class of each node of `input`.
-pub fn cheapest(terms: &Terms, input: &Graph, classes: &PerNode<Class>) -> Graph {
+pub fn cheapest(terms: &Terms, input: &Graph, classes: &PerNode<Class>, target: &Target) -> Graph {
     let class_of = |id: Id| terms.egraph.find(classes[id]);
     let states = vec![State::default(); terms.egraph.nodes().len()];
-    let mut extractor = Extractor { terms, states, undo: FxHashMap::default() };
+    let mut costs = vec![Vec::new(); states.len()];
+    for class in terms.egraph.classes() {
+        costs[usize::from(class.id)] =
+            class.iter().map(|term| terms.cost(term, &class.data, target)).collect();
+    }
+    let mut extractor = Extractor { terms, costs, states, undo: FxHashMap::default() };
     // The first node of each class has only earlier classes as operands. An unused one may be dearer.
     let (mut recorded, needed) = (Vec::new(), input.needed());
     for (id, node) in input.iter().filter(|(id, node)| needed[*id] || matches!(node.op, Op::Input(..))) {
@@ -211,7 +219,7 @@ impl<'a> Extractor<'a> {
     }
 
     fn cost(&self, class: Class, index: usize) -> u64 {
-        self.terms.cost(&self.terms.all_forms(class)[index], self.terms.ty(class))
+        self.costs[usize::from(class)][index]
     }
 
     fn build(&self, input: &Graph, classes: &PerNode<Class>, order: &[Class], outputs: &[Class]) -> Graph {

@@ -14,8 +14,8 @@ use egraph::Terms;
 pub use rules::RewriteLevel;
 use rules::Rule;
 
-use crate::ir::{Graph, cost};
-use crate::target::Target;
+use crate::ir::Graph;
+use crate::target::{Target, cost};
 
 /// What rewriting did to one segment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,19 +28,20 @@ pub struct Report {
 
 /// The result has the same inputs, scalar numbers and outputs as `graph`.
 pub fn rewrite(graph: &Graph, level: RewriteLevel, target: &Target) -> (Graph, Report) {
-    let helps = |rule: &Rule| target.has_slow_outer_sums || rule.name != "sum_as_dot";
+    // Where a sum across rows is quick, it fuses with its terms as a dot does not.
+    let helps = |rule: &Rule| target.rates.strided_slowdown > 1 || rule.name != "sum_as_dot";
     let rules: Vec<&Rule> = rules::all().filter(|rule| rule.level <= level && helps(rule)).collect();
-    rewrite_with(graph, &rules)
+    rewrite_with(graph, &rules, target)
 }
 
-pub fn rewrite_with(graph: &Graph, rules: &[&Rule]) -> (Graph, Report) {
-    let cost_before_ns = cost::of_graph(graph);
+pub fn rewrite_with(graph: &Graph, rules: &[&Rule], target: &Target) -> (Graph, Report) {
+    let cost_before_ns = cost::of_graph(target, graph);
     if rules.is_empty() || graph.is_empty() {
         return (graph.clone(), Report { fired: Vec::new(), cost_before_ns, cost_after_ns: cost_before_ns });
     }
     let (mut terms, classes) = Terms::from_graph(graph);
     let fired = saturate::saturate(&mut terms, rules);
-    let rewritten = extract::cheapest(&terms, graph, &classes);
-    let cost_after_ns = cost::of_graph(&rewritten);
+    let rewritten = extract::cheapest(&terms, graph, &classes, target);
+    let cost_after_ns = cost::of_graph(target, &rewritten);
     (rewritten, Report { fired, cost_before_ns, cost_after_ns })
 }

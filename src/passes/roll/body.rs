@@ -3,9 +3,9 @@
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
-use super::listing::Listing;
-use super::wiring::{Local, Repeat, Source};
 use crate::ir::{Binary, Graph, Id, Op, Operands};
+use crate::passes::outline::listing::Listing;
+use crate::passes::outline::wiring::{Local, Loop, Source};
 use crate::types::{Axes, Type};
 
 pub struct Body {
@@ -41,7 +41,7 @@ pub fn is_scalars(listing: &Listing, column: &[Id]) -> bool {
 
 impl Body {
     /// `totals` lists the values that each total adds up.
-    pub fn of(listing: &Listing, repeat: &Repeat, totals: &[Vec<Local>]) -> Body {
+    pub fn of(listing: &Listing, repeat: &Loop, totals: &[Vec<Local>]) -> Body {
         let (old, first) = (listing.graph, repeat.leaves(listing, 0));
         let (mut carries, mut columns, mut shared) = (IndexSet::new(), IndexSet::new(), IndexSet::new());
         let argument = |(number, (&source, &leaf)): (usize, (&Source, &Id))| match source {

@@ -1,37 +1,35 @@
 //! Turns the `for` loops that a step was recorded by into scans. It reorders sums.
 //!
-//! Statements that repeat back to back ([`listing`], [`find`]) and are wired alike ([`wiring`]) become the body of a scan
-//! ([`body`]). What one loop hands to another, such as a forward pass to its backward pass, becomes a stack ([`stacks`]), and so
-//! do the step's own inputs and outputs, which are then stored that way ([`rebuild`]). Loops that do not pay are taken out
-//! again ([`judge`]). Hoisting later turns a scan whose iterations are independent into batched ops.
+//! Each loop that the [outliner](super::outline) finds becomes the [`body`] of a scan. What one loop hands to another, such as a forward
+//! pass to its backward pass, becomes one of the [`stacks`], and so do the step's own inputs and outputs, which are then stored that way
+//! ([`rebuild`], [`layout`]). The result is measured ([`trials`]), and built again without the loops that are not [chosen](super::choose).
+//!
+//! A loop whose iterations are independent is a [map](crate::ir::Function::MAP), which hoisting later turns into batched ops.
 
 mod body;
-mod find;
-mod judge;
-mod listing;
+mod layout;
 mod rebuild;
 mod stacks;
-mod sums;
-mod wiring;
+mod trials;
 
 use std::cmp::Reverse;
-use std::ops::Range;
 
-use indexmap::IndexMap;
-use judge::{MIN_STATEMENTS, Objection};
-use listing::Listing;
+pub use layout::Layout;
 use rebuild::{Rebuilt, rebuild};
-use rustc_hash::FxHashMap;
-use wiring::Repeat;
 
-use super::segment::{Cut, Slot, Stack};
+use super::choose::loops::{Reason, Verdict};
+use super::choose::{Chooser, Notes, QUICK_OPS};
+use super::outline::listing::Listing;
+use super::outline::loops::{self, Found, Stretch};
+use super::outline::wiring::Loop;
+use super::segment::{Slot, Stack};
 use crate::ir::{Graph, PerNode};
 use crate::target::Target;
-use crate::types::{Site, Type};
+use crate::types::Site;
 
 /// How deeply loops may nest.
 const MAX_LEVELS: usize = 4;
-/// How often the objections to some loops may lead to objections to others.
+/// How often the verdicts on some loops may change those on others.
 const MAX_ATTEMPTS: usize = 8;
 
 /// A step with scans for its loops. What it leaves unread needs pruning.
@@ -39,52 +37,40 @@ pub struct Rolled {
     /// Its inputs are the step's, and then the stacked ones.
     pub graph: Graph,
     pub layout: Layout,
+    /// Some map runs in parts, to bound its memory.
+    pub has_parts: bool,
     sites: PerNode<Site>,
 }
-
-/// Where a rolled graph finds the step's scalars and inputs, and leaves its outputs.
-pub struct Layout {
-    /// For each run-time scalar, its number in the step.
-    scalars: Vec<usize>,
-    stacked_inputs: Vec<Stack>,
-    /// For each of the step's outputs, the number of the graph's, and its row there if it has one.
-    outputs: Vec<(usize, Option<usize>)>,
-    output_types: Vec<Type>,
-}
-
-/// What became of each loop, and how many like it there were.
-pub type Notes = IndexMap<String, usize>;
 
 /// Inner loops go first, so that an outer one finds their scans. Those that need stacked storage go last and outermost first,
 /// as a tensor can be a row of only one stack.
 pub fn roll(step: &Graph, sites: &PerNode<Site>, target: &Target, notes: &mut Notes) -> Option<Rolled> {
+    if step.len() < QUICK_OPS {
+        return None;
+    }
+    let chooser = Chooser::new(step, target);
     let mut rolled: Option<Rolled> = None;
     for level in 1..=MAX_LEVELS {
         let (graph, sites) = rolled.as_ref().map_or((step, sites), |it| (&it.graph, &it.sites));
-        if graph.len() < MIN_STATEMENTS {
-            break;
-        }
         let listing = Listing::new(graph);
-        let found = find::find(&listing);
-        let mut attempt = Attempt { listing: &listing, sites, target, notes: Vec::new() };
-        let needs_no_storage = found.repeats.iter().filter(|it| !judge::reads_inputs(&listing, it));
+        let found = loops::find(&listing);
+        let mut roller = Roller { listing: &listing, sites, chooser, taken: Vec::new(), left: Vec::new() };
+        let needs_no_storage = found.loops.iter().filter(|it| it.varying_inputs(&listing).is_empty());
         let inner =
-            if level < MAX_LEVELS { attempt.roll(needs_no_storage.cloned().collect(), false) } else { None };
+            if level < MAX_LEVELS { roller.roll(needs_no_storage.cloned().collect(), false) } else { None };
         let is_last = inner.is_none();
-        let next = inner.or_else(|| attempt.outermost(found));
-        for (stretch, period, objection) in attempt.notes {
-            if objection.is_none() || (is_last && stretch.len() >= MIN_STATEMENTS) {
-                let (site, count) =
-                    (sites[listing.statements[stretch.start + period]], stretch.len() / period);
-                let fate = objection.map_or("was rolled".into(), |why| format!("was not rolled: {why}"));
-                *notes.entry(format!("the loop of {count} × {period} ops at {site} {fate}")).or_default() +=
-                    1;
-            }
+        let next = inner.or_else(|| roller.outermost(found));
+        // A loop that is left may yet be rolled as part of a larger one.
+        let left = if is_last { roller.left } else { Vec::new() };
+        for note in roller.taken.into_iter().chain(left) {
+            *notes.entry(note).or_default() += 1;
         }
         rolled = match (rolled, next) {
-            (Some(earlier), Some(next)) => {
-                Some(Rolled { layout: next.layout.after(&earlier.layout), ..next })
-            }
+            (Some(earlier), Some(next)) => Some(Rolled {
+                layout: next.layout.after(&earlier.layout),
+                has_parts: earlier.has_parts || next.has_parts,
+                ..next
+            }),
             (earlier, next) => earlier.or(next),
         };
         if is_last {
@@ -94,67 +80,117 @@ pub fn roll(step: &Graph, sites: &PerNode<Site>, target: &Target, notes: &mut No
     rolled
 }
 
-struct Attempt<'a> {
+/// Rolls the loops of one level.
+struct Roller<'a> {
     listing: &'a Listing<'a>,
     sites: &'a PerNode<Site>,
-    target: &'a Target,
-    /// The positions and the period of each loop, and why it was left.
-    notes: Vec<(Range<usize>, usize, Option<Objection>)>,
+    chooser: Chooser<'a>,
+    /// Notes on the loops that were rolled, and on the long ones that were not.
+    taken: Vec<String>,
+    left: Vec<String>,
 }
 
-impl Attempt<'_> {
-    fn note(&mut self, repeat: &Repeat, objection: Option<Objection>) {
-        self.notes.push((repeat.positions(), repeat.period, objection));
+impl Roller<'_> {
+    fn name(&self, Stretch { positions, period }: &Stretch) -> String {
+        let site = self.sites[self.listing.statements[positions.start + period]];
+        format!("the loop of {} × {period} ops at {site}", positions.len() / period)
     }
 
-    fn outermost(&mut self, find::Found { mut repeats, irregular }: find::Found) -> Option<Rolled> {
-        self.notes =
-            irregular.into_iter().map(|(at, period)| (at, period, Some(Objection::Irregular))).collect();
-        if !self.target.stores_stacks || self.listing.graph.iter().any(|(_, node)| node.op.is_collective()) {
-            let stored = repeats.iter().filter(|it| judge::reads_inputs(self.listing, it));
-            stored.for_each(|repeat| self.note(repeat, Some(Objection::Collectives)));
-            return None;
+    fn leave(&mut self, stretch: &Stretch, reason: Reason) {
+        if stretch.positions.len() >= QUICK_OPS {
+            self.left.push(format!("{} was not rolled: {reason}", self.name(stretch)));
         }
-        repeats.sort_by_key(|repeat| Reverse(repeat.positions().len()));
-        self.roll(repeats, true)
+    }
+
+    fn outermost(&mut self, Found { mut loops, irregular }: Found) -> Option<Rolled> {
+        if !self.chooser.target.stores_stacks
+            || self.listing.graph.iter().any(|(_, it)| it.op.is_collective())
+        {
+            for it in loops.iter().filter(|it| !it.varying_inputs(self.listing).is_empty()) {
+                self.leave(&stretch_of(it), Reason::Collectives);
+            }
+            loops.clear();
+        } else {
+            self.left.clear();
+        }
+        irregular.iter().for_each(|stretch| self.leave(stretch, Reason::Irregular));
+        loops.sort_by_key(|it| Reverse(it.positions().len()));
+        self.roll(loops, true)
     }
 
     /// Of `candidates` that overlap, it takes the first.
-    fn roll(&mut self, candidates: Vec<Repeat>, may_store: bool) -> Option<Rolled> {
-        let (mut is_taken, mut repeats) = (vec![false; self.listing.statements.len()], Vec::new());
-        for repeat in candidates {
-            if let Some(objection) = judge::alone(self.listing, &repeat) {
-                self.note(&repeat, Some(objection));
-            } else if !is_taken[repeat.positions()].contains(&true) {
-                is_taken[repeat.positions()].fill(true);
-                repeats.push(repeat);
+    fn roll(&mut self, candidates: Vec<Loop>, may_store: bool) -> Option<Rolled> {
+        let mut is_taken = vec![false; self.listing.statements.len()];
+        let mut loops = Vec::new();
+        for it in candidates {
+            if !trials::is_within_limits(self.listing, &it) {
+                self.leave(&stretch_of(&it), Reason::PastLimits);
+            } else if !is_taken[it.positions()].contains(&true) {
+                is_taken[it.positions()].fill(true);
+                loops.push(it);
             }
         }
-        repeats.sort_by_key(|repeat| repeat.start);
+        loops.sort_by_key(|it| it.start);
         for _ in 0..MAX_ATTEMPTS {
-            if repeats.iter().map(|it| it.positions().len()).sum::<usize>() < MIN_STATEMENTS {
+            if loops.iter().map(|it| it.positions().len()).sum::<usize>() < QUICK_OPS {
                 break;
             }
-            let objections = match rebuild(self.listing, &repeats, may_store) {
-                Ok(rebuilt) => match judge::together(self.listing, &repeats, &rebuilt, self.target) {
-                    objections if objections.iter().any(Option::is_some) => objections,
-                    _ => {
-                        repeats.iter().for_each(|repeat| self.note(repeat, None));
-                        return Some(self.finish(rebuilt));
-                    }
-                },
-                Err(deep) => {
-                    (0..repeats.len()).map(|it| (it == deep).then_some(Objection::PastLimits)).collect()
+            let rebuilt = match rebuild(self.listing, &loops, may_store) {
+                Ok(rebuilt) => rebuilt,
+                Err(too_deep) => {
+                    self.leave(&stretch_of(&loops.remove(too_deep)), Reason::PastLimits);
+                    continue;
                 }
             };
-            let mut objections = objections.into_iter();
-            repeats
-                .retain(|it| objections.next().flatten().inspect(|&why| self.note(it, Some(why))).is_none());
+            let verdicts = self.verdicts(&loops, &rebuilt);
+            if verdicts.iter().all(|it| matches!(it, Verdict::Roll(_))) {
+                return Some(self.finish(&loops, &verdicts, rebuilt));
+            }
+            let is_reversed = rebuilt.is_reversed;
+            loops = self.revised(&loops, &verdicts, &is_reversed);
         }
         None
     }
 
-    fn finish(&self, Rebuilt { new, scalars, stacked_inputs, outputs, .. }: Rebuilt) -> Rolled {
+    /// Without a loop that it shares stacks with, another may fail next time.
+    fn verdicts(&self, loops: &[Loop], rebuilt: &Rebuilt) -> Vec<Verdict> {
+        let trials = trials::trials(self.listing, loops, rebuilt, self.chooser.target);
+        let mut verdicts = vec![Verdict::Leave(Reason::Short); loops.len()];
+        for numbers in trials::groups(rebuilt) {
+            let group = Vec::from_iter(numbers.iter().map(|&number| &trials[number]));
+            let verdict = self.chooser.verdict(self.listing, &group);
+            for number in numbers {
+                verdicts[number] = trials[number].obstacle.map_or(verdict, Verdict::Leave);
+            }
+        }
+        verdicts
+    }
+
+    /// The loops to try next.
+    fn revised(&mut self, loops: &[Loop], verdicts: &[Verdict], is_reversed: &[bool]) -> Vec<Loop> {
+        let mut revised = Vec::new();
+        for ((it, &verdict), &is_reversed) in loops.iter().zip(verdicts).zip(is_reversed) {
+            match verdict {
+                Verdict::Roll(_) => revised.push(it.clone()),
+                Verdict::Serialize => revised.push(Loop { is_map: false, ..it.clone() }),
+                Verdict::Divide { rows, parts } => revised.extend(it.in_parts(rows, parts, is_reversed)),
+                Verdict::Leave(reason) => self.leave(&stretch_of(it), reason),
+            }
+        }
+        revised
+    }
+
+    fn finish(&mut self, loops: &[Loop], verdicts: &[Verdict], rebuilt: Rebuilt) -> Rolled {
+        for (it, verdict) in loops.iter().zip(verdicts) {
+            let Verdict::Roll(estimates) = verdict else { continue };
+            let form = match it {
+                Loop { is_part: true, .. } => "one part of a map, to bound its memory",
+                Loop { is_map: true, .. } => "a map",
+                _ => "a scan",
+            };
+            self.taken.push(format!("{} was rolled as {form}: {estimates}", self.name(&stretch_of(it))));
+        }
+        let Rebuilt { new, scalars, stacked_inputs, outputs, .. } = rebuilt;
         let (old, graph) = (self.listing.graph, new.graph);
         let stack = |(slot, rows): (Slot, Vec<usize>)| Stack {
             slot,
@@ -167,52 +203,11 @@ impl Attempt<'_> {
             outputs,
             output_types: graph.output_types(),
         };
-        Rolled { graph, layout, sites: new.origins.into_iter().map(|origin| self.sites[origin]).collect() }
+        let sites = new.origins.into_iter().map(|origin| self.sites[origin]).collect();
+        Rolled { graph, layout, has_parts: loops.iter().any(|it| it.is_part), sites }
     }
 }
 
-impl Layout {
-    /// `earlier` stacks no input or output.
-    fn after(self, earlier: &Layout) -> Layout {
-        Layout {
-            scalars: self.scalars.iter().map(|&number| earlier.scalars[number]).collect(),
-            outputs: earlier.outputs.iter().map(|&(number, _)| self.outputs[number]).collect(),
-            ..self
-        }
-    }
-
-    /// The number of the rolled graph's output that holds the step's with this number.
-    pub fn output(&self, number: usize) -> usize {
-        self.outputs[number].0
-    }
-
-    /// For each of the rolled graph's inputs, given it for the step's.
-    pub fn donatable(&self, of_step: &[bool]) -> Vec<bool> {
-        let of_stacks =
-            self.stacked_inputs.iter().map(|it| it.rows.iter().flatten().all(|&row| of_step[row]));
-        of_step.iter().copied().chain(of_stacks).collect()
-    }
-
-    /// Makes a cut of the rolled graph one of the step.
-    pub fn connect(self, cut: &mut Cut) {
-        let own = cut.own_scalars.len();
-        let numbers = cut.invocations.iter_mut().flat_map(|it| &mut it.scalars).filter(|it| **it >= own);
-        numbers.for_each(|it| *it = own + self.scalars[*it - own]);
-        let (given, mut stacks) = (std::mem::take(&mut cut.outputs), FxHashMap::<usize, usize>::default());
-        for (number, row) in self.outputs {
-            let (slot, ty) = (given[number], &self.output_types[number]);
-            let Some(row) = row else {
-                cut.outputs.push(slot);
-                continue;
-            };
-            let stack = *stacks.entry(number).or_insert_with(|| {
-                cut.stacked_outputs.push(Stack { slot, ty: ty.clone(), rows: vec![None; ty.shape[0]] });
-                cut.stacked_outputs.len() - 1
-            });
-            let own = *cut.stacked_outputs[stack].rows[row].get_or_insert(cut.slots);
-            cut.slots = cut.slots.max(own + 1);
-            cut.outputs.push(own);
-        }
-        cut.stacked_inputs = self.stacked_inputs;
-    }
+fn stretch_of(it: &Loop) -> Stretch {
+    Stretch { positions: it.positions(), period: it.period }
 }

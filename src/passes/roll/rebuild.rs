@@ -6,16 +6,18 @@ use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::body::{Body, is_scalars, passed_type, sum};
-use super::listing::{Listing, MIN_ITERATIONS};
 use super::stacks::{Gathered, Row, Stacks};
-use super::wiring::{Local, Repeat};
 use crate::ir::{EntityRef, Function, Id, Op, Scan};
+use crate::passes::outline::listing::{Listing, MIN_ITERATIONS};
+use crate::passes::outline::wiring::{Local, Loop};
 
 /// A new graph, and all that is needed to judge whether its loops pay.
 pub struct Rebuilt<'a> {
     pub new: Stacks<'a>,
     /// For each loop, the stacks that it reads, but for those of run-time scalars.
     pub columns: Vec<Vec<Gathered>>,
+    /// For each loop, whether its first iteration is its last row.
+    pub is_reversed: Vec<bool>,
     /// For each run-time scalar after the old ones, the old one that it repeats.
     pub scalars: Vec<usize>,
     /// For each input after the old ones, the numbers of the old ones that are its rows. These are the first stacks.
@@ -25,16 +27,24 @@ pub struct Rebuilt<'a> {
 }
 
 /// `repeats` are in order and do not overlap. Fails with the number of one whose body nests functions too deeply.
-pub fn rebuild<'a>(
-    listing: &'a Listing,
-    repeats: &'a [Repeat],
-    may_store: bool,
-) -> Result<Rebuilt<'a>, usize> {
-    let (columns, scalars, stacked_inputs, outputs) = Default::default();
-    let rebuilt = Rebuilt { new: Stacks::new(listing), columns, scalars, stacked_inputs, outputs };
-    let (is_reversed, totals, absorbed, owed) = Default::default();
-    let additions = &listing.sums.additions;
-    let mut builder = Builder { listing, repeats, rebuilt, is_reversed, totals, absorbed, owed, additions };
+pub fn rebuild<'a>(listing: &'a Listing, repeats: &'a [Loop], may_store: bool) -> Result<Rebuilt<'a>, usize> {
+    let rebuilt = Rebuilt {
+        new: Stacks::new(listing),
+        columns: Vec::new(),
+        is_reversed: Vec::new(),
+        scalars: Vec::new(),
+        stacked_inputs: Vec::new(),
+        outputs: Vec::new(),
+    };
+    let mut builder = Builder {
+        listing,
+        repeats,
+        rebuilt,
+        totals: vec![IndexMap::new(); repeats.len()],
+        absorbed: FxHashSet::default(),
+        owed: FxHashMap::default(),
+        additions: &listing.sums.additions,
+    };
     builder.choose_directions();
     builder.absorb_terms();
     if may_store {
@@ -42,7 +52,7 @@ pub fn rebuild<'a>(
     }
     let mut position = 0;
     while let Some(&statement) = listing.statements.get(position) {
-        builder.add_until(listing.due_at(statement));
+        builder.add_until(listing.sums.due_at(statement));
         position = match builder.repeat_at(position) {
             Some(number) => builder.push_scan(number).ok_or(number)?,
             None => {
@@ -59,9 +69,8 @@ pub fn rebuild<'a>(
 
 struct Builder<'a> {
     listing: &'a Listing<'a>,
-    repeats: &'a [Repeat],
+    repeats: &'a [Loop],
     rebuilt: Rebuilt<'a>,
-    is_reversed: Vec<bool>,
     /// For each loop, the totals that it adds to, each with what an iteration adds.
     totals: Vec<IndexMap<Id, Vec<Local>>>,
     /// Each total with each term that a loop adds to it.
@@ -88,15 +97,16 @@ impl Builder<'_> {
             let [this, next] = [0, 1].map(|later| repeat.leaves(self.listing, repeat.count / 2 + later));
             let stored = repeat.varying().filter(|&leaf| !self.listing.flow.is_copied(this[leaf]));
             let descends = |leaf: usize| {
-                (this[leaf] > next[leaf]) != self.repeat_of(this[leaf]).is_some_and(|it| self.is_reversed[it])
+                (this[leaf] > next[leaf])
+                    != self.repeat_of(this[leaf]).is_some_and(|it| self.rebuilt.is_reversed[it])
             };
             let votes: isize = stored.map(|leaf| if descends(leaf) { 1 } else { -1 }).sum();
-            self.is_reversed.push(votes > 0);
+            self.rebuilt.is_reversed.push(votes > 0);
         }
     }
 
     fn in_row_order(&self, number: usize, mut column: Vec<Id>) -> Vec<Id> {
-        if self.is_reversed[number] {
+        if self.rebuilt.is_reversed[number] {
             column.reverse();
         }
         column
@@ -104,7 +114,6 @@ impl Builder<'_> {
 
     /// A total that takes the same value from every iteration of a loop is added up by the loop.
     fn absorb_terms(&mut self) {
-        self.totals.resize(self.repeats.len(), IndexMap::new());
         for &(total, _) in self.additions.iter().filter(|(addition, total)| addition == total) {
             if self.repeat_of(total).is_some() {
                 continue;
@@ -186,7 +195,8 @@ impl Builder<'_> {
 
     /// Gives the position after the loop.
     fn push_scan(&mut self, number: usize) -> Option<usize> {
-        let (listing, repeat, reverse) = (self.listing, &self.repeats[number], self.is_reversed[number]);
+        let (listing, repeat, reverse) =
+            (self.listing, &self.repeats[number], self.rebuilt.is_reversed[number]);
         let totals = std::mem::take(&mut self.totals[number]);
         let Body { graph, carries, columns, shared, first_results } =
             Body::of(listing, repeat, &Vec::from_iter(totals.values().cloned()));
@@ -211,8 +221,8 @@ impl Builder<'_> {
             }
             _ => new.value(leaf),
         }));
-        let results =
-            new.graph.push_results(Op::Scan(Function::new("loop", graph, None).ok()?, scan), &operands);
+        let body = Function::new(if repeat.is_map { Function::MAP } else { "loop" }, graph, None).ok()?;
+        let results = new.graph.push_results(Op::Scan(body, scan), &operands);
 
         for (&total, &sum) in totals.keys().zip(&results[carries.len()..]) {
             self.owed.entry(total).or_default().push(sum);

@@ -1,7 +1,7 @@
 //! The new graph, in which a value of the old one may be a row of a stack.
 
-use super::listing::Listing;
 use crate::ir::{Graph, Id, Op, Operands, PerNode};
+use crate::passes::outline::listing::Listing;
 use crate::types::{Axes, Type};
 
 /// Fewer neighbouring rows than this are taken singly.

@@ -42,7 +42,7 @@ impl Shared {
         for (segment, runnable) in cut.segments.iter().zip(runnables) {
             let collective;
             let source = match runnable {
-                Runnable::Program(program) | Runnable::Loop(program, _) => program.source.as_ref(),
+                Runnable::Program(program) => program.source.as_ref(),
                 Runnable::Collective => {
                     collective = self.source_of_collective(segment);
                     collective.as_ref()

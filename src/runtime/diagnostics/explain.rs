@@ -41,7 +41,7 @@ pub struct Recompile {
     pub difference: String,
     /// The line that made the tensor that differs.
     pub location: Option<&'static Location<'static>>,
-    /// For each long loop that the step was recorded by, whether it was rolled, and if not, why.
+    /// For each long loop or other repeat in the step, what was chosen for it and why.
     pub loops: Vec<String>,
     /// If steps like it keep changing size, whether it was padded, and if not, why.
     pub padding: Option<String>,

@@ -7,9 +7,10 @@ use indexmap::IndexMap;
 use rustc_hash::FxHashSet;
 
 use super::counts::LineCost;
-use crate::backend::{Rates, Work};
+use crate::backend::Work;
 use crate::ir::{Graph, Id, Op, PerNode};
 use crate::passes::pipeline::Step;
+use crate::target::Rates;
 
 /// Multiply-adds in half precision, those in any other dtype, and bytes.
 type Cost = [f64; 3];
@@ -28,7 +29,7 @@ pub fn costliest(step: &Step, work: &Work, rates: &Rates) -> Vec<LineCost> {
         Work { tf32_flop: work.tf32_flop, f32_flop: work.f32_flop, ..Work::default() },
         Work { bytes: work.bytes, kernels: work.kernels, ..Work::default() },
     ];
-    let seconds = parts.map(|part| rates.estimate(&part).as_secs_f64());
+    let seconds = parts.map(|part| part.estimate(rates).as_secs_f64());
     let weigh = |cost: Cost| -> f64 {
         (0..3).filter(|&kind| total[kind] > 0.0).map(|kind| seconds[kind] * cost[kind] / total[kind]).sum()
     };

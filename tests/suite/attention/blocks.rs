@@ -32,7 +32,7 @@ fn no_target_holds_all_the_scores() {
         (Target::gpu([9, 0]), DType::BF16),
         (Target::ACCELERATOR, DType::BF16),
         (Target::CPU, DType::F32),
-        (Target::CPU.with_kernels(0), DType::F64),
+        (Target::CPU.with_kernels(), DType::F64),
     ];
     on_interpreter(|| {
         for (target, dtype) in targets {

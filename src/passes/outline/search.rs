@@ -1,63 +1,42 @@
-//! Finds stretches of the line that occur many times, whether back to back or scattered among others.
+//! Finds stretches of the listing that occur many times, whether back to back or scattered among others.
 //!
-//! Each node becomes a token. A short run of tokens that recurs is an anchor; the occurrences of an anchor are
-//! extended in both directions for as long as most of them agree, and the agreed stretch is trimmed to one
-//! period that starts where the least data crosses.
+//! A short run of tokens that recurs is an anchor. The occurrences of an anchor are extended in both directions for as long as most of
+//! them agree, and the agreed stretch is trimmed to one period that starts where the least crosses.
 
 use std::cmp::Reverse;
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 use std::ops::Range;
 
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::ir::Op;
-use crate::passes::flow::Line;
+use super::listing::Listing;
+use crate::ir::Id;
 
 const ANCHOR_LEN: usize = 8;
-/// A token records how far back its operands are, up to this distance. Longer edges, such as those from a
-/// forward pass to its backward pass, differ between repeats.
-const NEAR: usize = 12;
 /// The search visits at most this many tokens for each one on the line.
 const EFFORT: usize = 64;
-/// What one more value across a boundary counts as, so that small values count too.
-const BYTES_PER_VALUE: i64 = 256;
+
+/// What a value counts as, where it crosses a boundary.
+pub type Weight<'a> = &'a dyn Fn(Id) -> u64;
 
 pub struct Repeat {
     pub len: usize,
     /// In increasing order, and at least `len` apart.
     pub starts: Vec<usize>,
-    /// The data that one occurrence takes from the one before.
-    pub crossing_bytes: u64,
-}
-
-pub fn tokens(line: &Line) -> Vec<u64> {
-    let (flow, graph) = (line.flow, line.flow.graph);
-    let token = |(position, &id)| {
-        let (node, mut hasher) = (&graph[id], FxHasher::default());
-        match &node.op {
-            Op::Scalar(..) | Op::Scalars(..) => {}
-            op => (op, flow.is_output(id)).hash(&mut hasher),
-        }
-        node.operands.iter().chain([&id]).for_each(|&id| graph[id].ty.hash(&mut hasher));
-        for source in flow.sources(id) {
-            graph[source].ty.hash(&mut hasher);
-            line.position(source).map_or(NEAR, |earlier| NEAR.min(position - earlier)).hash(&mut hasher);
-        }
-        hasher.finish()
-    };
-    line.nodes.iter().enumerate().map(token).collect()
+    /// The weight of what one occurrence takes from the one before.
+    pub crossing: u64,
 }
 
 /// Candidates within `range`. They may overlap one another.
-pub fn find(line: &Line, tokens: &[u64], range: Range<usize>) -> Vec<Repeat> {
+pub fn find(listing: &Listing, range: Range<usize>, weight: Weight) -> Vec<Repeat> {
     let mut anchors: FxHashMap<u64, Vec<usize>> = FxHashMap::default();
-    for (position, run) in range.clone().zip(tokens[range.clone()].windows(ANCHOR_LEN)) {
+    for (position, run) in range.clone().zip(listing.tokens[range.clone()].windows(ANCHOR_LEN)) {
         anchors.entry(FxBuildHasher.hash_one(run)).or_default().push(position);
     }
     let mut anchors: Vec<Vec<usize>> = anchors.into_values().filter(|found| found.len() > 1).collect();
     anchors.sort_unstable_by_key(|found| (Reverse(found.len()), found[0]));
 
-    let mut search = Search { line, tokens, range: range.clone(), effort: EFFORT * range.len() };
+    let mut search = Search { listing, weight, range: range.clone(), effort: EFFORT * range.len() };
     // For each position, the fewest occurrences that a repeat covering it has.
     let mut covered_by = vec![usize::MAX; range.len()];
     let mut repeats = Vec::new();
@@ -80,8 +59,8 @@ pub fn find(line: &Line, tokens: &[u64], range: Range<usize>) -> Vec<Repeat> {
 }
 
 struct Search<'a> {
-    line: &'a Line<'a>,
-    tokens: &'a [u64],
+    listing: &'a Listing<'a>,
+    weight: Weight<'a>,
     range: Range<usize>,
     effort: usize,
 }
@@ -110,14 +89,14 @@ impl Search<'_> {
             .filter(|&i| (lefts[i], rights[i]) == (left, right))
             .min_by_key(|i| i.abs_diff(anchors.len() / 2));
         let Some(typical) = typical.filter(|_| len > 0) else {
-            return Repeat { len, starts: Vec::new(), crossing_bytes: 0 };
+            return Repeat { len, starts: Vec::new(), crossing: 0 };
         };
         let first = anchors[typical] - left;
-        let crossing = self.crossing_bytes(first..first + left + right - len + 1, len);
+        let crossing = crossing(self.listing, first..first + left + right - len + 1, len, self.weight);
         let least = crossing.iter().copied().min().unwrap_or_default();
         let cheapest = (0..crossing.len()).filter(|&shift| crossing[shift] == least);
         let starts = cheapest.map(starts_at).min_by_key(|starts| Reverse(starts.len())).unwrap_or_default();
-        Repeat { len, starts, crossing_bytes: least as u64 }
+        Repeat { len, starts, crossing: least }
     }
 
     /// Walks away from all the anchors at once, for at most `limit` steps, while more than half read the same
@@ -133,7 +112,9 @@ impl Search<'_> {
         for step in 0..limit {
             self.effort = self.effort.saturating_sub(agreeing.len());
             let token = |i: usize| {
-                position(anchors[i], step).filter(|at| self.range.contains(at)).map(|at| self.tokens[at])
+                position(anchors[i], step)
+                    .filter(|at| self.range.contains(at))
+                    .map(|at| self.listing.tokens[at])
             };
             let leader = majority(agreeing.iter().filter_map(|&i| token(i)));
             agreeing.retain(|&i| leader.is_some() && token(i) == leader);
@@ -144,33 +125,32 @@ impl Search<'_> {
         }
         (limit, agreed)
     }
+}
 
-    /// For a boundary just before each of `positions`, the bytes carried over it by edges no longer than `span`.
-    fn crossing_bytes(&self, positions: Range<usize>, span: usize) -> Vec<i64> {
-        let Line { flow, nodes, .. } = self.line;
-        let mut last_reads: FxHashMap<usize, usize> = FxHashMap::default();
-        for (reader, &id) in nodes.iter().enumerate().skip(positions.start).take(positions.len() + span) {
-            let writers = flow.sources(id).filter_map(|source| self.line.position(source));
-            last_reads
-                .extend(writers.filter(|writer| reader - writer <= span).map(|writer| (writer, reader)));
+/// For a boundary just before each of `positions`, the weight of the values that pass over it to a reader at most `span` later.
+pub fn crossing(listing: &Listing, positions: Range<usize>, span: usize, weight: Weight) -> Vec<u64> {
+    // For each value, where it is written and where it is last read.
+    let mut lives = FxHashMap::<Id, [usize; 2]>::default();
+    for reader in positions.start..listing.statements.len().min(positions.end + span) {
+        for &leaf in listing.leaves(reader..reader + 1) {
+            if let Some(writer) = listing.position(leaf).filter(|writer| reader - writer <= span) {
+                lives.insert(leaf, [writer, reader]);
+            }
         }
-        let mut changes = vec![0; positions.len() + 1];
-        let index = |position: usize| position.clamp(positions.start, positions.end) - positions.start;
-        for (writer, reader) in last_reads {
-            let node = &flow.graph[nodes[writer]];
-            // An update happens in place, so only the part written costs anything.
-            let written =
-                if let Op::DynamicUpdate(_) = node.op { &flow.graph[node.operands[1]] } else { node };
-            let bytes = BYTES_PER_VALUE + written.ty.bytes().min(1 << 40) as i64;
-            changes[index(writer + 1)] += bytes;
-            changes[index(reader + 1)] -= bytes;
-        }
-        let running_total = |total: &mut i64, change: &i64| {
-            *total += change;
-            Some(*total)
-        };
-        changes[..positions.len()].iter().scan(0, running_total).collect()
     }
+    // What starts to cross at each boundary, and what no longer does.
+    let mut changes = vec![[0, 0]; positions.len() + 1];
+    for (value, life) in lives {
+        for (side, position) in life.into_iter().enumerate() {
+            changes[(position + 1).clamp(positions.start, positions.end) - positions.start][side] +=
+                weight(value);
+        }
+    }
+    let running_total = |total: &mut u64, [starting, ending]: &[u64; 2]| {
+        *total = *total + starting - ending;
+        Some(*total)
+    };
+    changes[..positions.len()].iter().scan(0, running_total).collect()
 }
 
 /// The most frequent value; of several, the smallest.
@@ -181,8 +161,8 @@ fn commonest(values: impl Iterator<Item = usize>) -> usize {
 }
 
 /// The value that more than half of `values` have, if one does (the Boyer-Moore vote).
-fn majority(values: impl Iterator<Item = u64>) -> Option<u64> {
-    let vote = |(leader, lead): (Option<u64>, usize), value| match lead {
+fn majority(values: impl Iterator<Item = u32>) -> Option<u32> {
+    let vote = |(leader, lead): (Option<u32>, usize), value| match lead {
         0 => (Some(value), 1),
         _ if leader == Some(value) => (leader, lead + 1),
         _ => (leader, lead - 1),

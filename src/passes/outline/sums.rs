@@ -22,6 +22,11 @@ pub struct Sums {
 }
 
 impl Sums {
+    /// The node before which a statement is listed. A total waits for its first reader.
+    pub fn due_at(&self, id: Id) -> Id {
+        self.totals.get(&id).map_or(id, |sum| sum.first_reader)
+    }
+
     /// Those of at least `min_terms` whose partial sums nothing else reads.
     pub fn of(graph: &Graph, min_terms: usize) -> Sums {
         let (needed, mut readers) = (graph.needed(), graph.per_node(0u32));

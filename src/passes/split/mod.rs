@@ -1,28 +1,27 @@
-//! Cuts a step into segments that each fit the parameter limit, so that repeated structure gives equal ones.
+//! Splits a step into segments that each fit the parameter limit.
 //!
-//! The nodes are put in a line ([`order`]), the line is cut around whatever repeats ([`repeats`], [`choose`])
-//! and wherever the limit or memory demands ([`limit`], [`memory`]), and each piece becomes a graph of its own ([`extract`]). Any cut
-//! of the line computes the same, so the heuristics can cost time but never change a result. Everything here
+//! The nodes are put in a line ([`order`]). That is cut around the repeats that are [chosen](super::choose::programs) to be programs
+//! of their own, and wherever the [`limit`], [`memory`] or a collective demands. Each piece becomes a graph of its own ([`extract`]).
+//! Any cut of the line computes the same, so the heuristics can cost time but never change a result. Everything here
 //! is deterministic and takes O(n log n). A padded step may first be cut between its [`sizes`].
 
-mod choose;
 mod extract;
 mod limit;
 mod memory;
 mod narrow;
 mod order;
 mod overlap;
-mod repeats;
 mod sizes;
 
 use std::ops::Range;
 
 pub use sizes::{by_sizes, splice};
 
+use super::choose::{Notes, programs};
 use super::flow::{Flow, Line};
 use super::segment::Cut;
 use crate::ir::Graph;
-use crate::target::Target;
+use crate::target::{Target, cost};
 
 /// The smallest parameter limit that can be asked for.
 pub const MIN_LIMIT: usize = 8;
@@ -35,7 +34,8 @@ pub struct Hints {
     pub reports: Vec<usize>,
 }
 
-pub fn cut(graph: &Graph, target: &Target, Hints { gives_numbers_early, reports }: Hints) -> Cut {
+pub fn split(graph: &Graph, target: &Target, hints: Hints, notes: &mut Notes) -> Cut {
+    let Hints { gives_numbers_early, reports } = hints;
     let limit = target.parameter_limit;
     assert!(limit >= MIN_LIMIT, "the configuration enforces the smallest limit");
     let graph = narrow::narrow_wide_ops(graph, limit);
@@ -56,10 +56,21 @@ pub fn cut(graph: &Graph, target: &Target, Hints { gives_numbers_early, reports 
         extract::segments(&line, pieces.flat_map(|piece| limit::split(&line, piece, limit)))
     };
     let whole = vec![0..line.len(); 1];
-    let pieces = choose::pieces(&line, target);
+    let (pieces, own_notes) = programs::pieces(&line, target);
     // Collectives cut the line in any case, so keeping it whole would only give more programs.
     let is_split = pieces != whole && !graph.iter().any(|(_, node)| node.op.is_collective());
     let cut = cut_at(pieces);
     // Pieces that looked alike may turn out to be wired differently, and then nothing was gained.
-    if is_split && !choose::saves_compile_time(&cut, &flow) { cut_at(whole) } else { cut }
+    if is_split
+        && cut.segments.iter().map(|it| compile_ns(&it.graph, target)).sum::<u64>()
+            >= compile_ns(&graph, target)
+    {
+        return cut_at(whole);
+    }
+    own_notes.into_iter().for_each(|note| *notes.entry(note).or_default() += 1);
+    cut
+}
+
+fn compile_ns(graph: &Graph, target: &Target) -> u64 {
+    cost::of_compiling(target, Flow::new(graph).work.iter().map(|&id| cost::ops(&graph[id].op)).sum())
 }

@@ -1,4 +1,4 @@
-//! The step as a list of statements in recorded order, in which a `for` loop is a stretch that repeats.
+//! The step as a list of statements in which a `for` loop is a stretch that repeats.
 //!
 //! A statement is a node that does work, with the views that it reads through. Its leaves are the stored values, constants and
 //! run-time scalars beneath those.
@@ -44,6 +44,7 @@ impl<'a> Interner<'a> {
 }
 
 impl<'a> Listing<'a> {
+    /// In recorded order, with each long running total as one statement.
     pub fn new(graph: &'a Graph) -> Listing<'a> {
         let sums = Sums::of(graph, MIN_ITERATIONS);
         let summed = sums.totals.iter().flat_map(|(total, sum)| sum.terms.iter().chain([total]));
@@ -51,12 +52,27 @@ impl<'a> Listing<'a> {
         let mut is_partial = graph.per_node(false);
         sums.additions.iter().for_each(|&(addition, total)| is_partial[addition] = addition != total);
         let mut statements = Vec::from_iter(flow.work.iter().copied().filter(|&id| !is_partial[id]));
-        let (tokens, leaves, leaf_starts, positions) =
-            (Vec::new(), Vec::new(), vec![0], graph.per_node(None));
-        let mut listing =
-            Listing { graph, flow, sums, statements: Vec::new(), tokens, leaves, leaf_starts, positions };
-        statements.sort_by_key(|&id| (listing.due_at(id), id));
+        statements.sort_by_key(|&id| (sums.due_at(id), id));
+        Listing::of(flow, sums, statements)
+    }
 
+    /// With every working node as a statement of its own, in this order.
+    pub fn in_order(graph: &'a Graph, order: Vec<Id>) -> Listing<'a> {
+        Listing::of(Flow::new(graph), Sums::default(), order)
+    }
+
+    fn of(flow: Flow<'a>, sums: Sums, statements: Vec<Id>) -> Listing<'a> {
+        let graph = flow.graph;
+        let mut listing = Listing {
+            graph,
+            flow,
+            sums,
+            statements: Vec::new(),
+            tokens: Vec::new(),
+            leaves: Vec::new(),
+            leaf_starts: vec![0],
+            positions: graph.per_node(None),
+        };
         let (mut interner, mut leaves) = (Interner::default(), Vec::new());
         for (position, &id) in (0..).zip(&statements) {
             listing.flow.values(&id).iter().for_each(|&value| listing.positions[value] = Some(position));
@@ -89,11 +105,6 @@ impl<'a> Listing<'a> {
         };
         let operands = self.operands(id).iter().map(operand).collect();
         interner.token(Cow::Borrowed(&graph[id].op), operands)
-    }
-
-    /// The node before which a statement is listed. A total waits for its first reader.
-    pub fn due_at(&self, id: Id) -> Id {
-        self.sums.totals.get(&id).map_or(id, |sum| sum.first_reader)
     }
 
     pub fn operands(&self, id: Id) -> &[Id] {

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use rustc_hash::FxHashSet;
+
 use super::listing::{Listing, MIN_ITERATIONS};
-use crate::ir::Id;
+use crate::ir::{Id, Op};
 
 /// A value of an iteration.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,35 +27,41 @@ pub enum Source {
 }
 
 #[derive(Clone)]
-pub struct Repeat {
+pub struct Loop {
     pub start: usize,
     pub period: usize,
     pub count: usize,
     /// For each leaf of an iteration.
     pub sources: Vec<Source>,
+    /// Its iterations are independent, and are to run all at once.
+    pub is_map: bool,
+    /// It is some of the iterations of a longer map.
+    pub is_part: bool,
 }
 
-impl Repeat {
+impl Loop {
     /// The loops among `count` stretches with the same tokens.
-    pub fn among(listing: &Listing, mut start: usize, period: usize, mut count: usize) -> Vec<Repeat> {
-        let mut repeats = Vec::new();
+    pub fn among(listing: &Listing, mut start: usize, period: usize, mut count: usize) -> Vec<Loop> {
+        let mut loops = Vec::new();
         while count >= MIN_ITERATIONS {
-            let mut repeat = Repeat { start, period, count, sources: Vec::new() };
-            let [first, second] = [0, 1].map(|iteration| repeat.leaves(listing, iteration));
-            let source = |(first, &second): (&Id, &Id)| match repeat.locate(listing, second) {
+            let mut it = Loop { start, period, count, sources: Vec::new(), is_map: false, is_part: false };
+            let [first, second] = [0, 1].map(|iteration| it.leaves(listing, iteration));
+            let source = |(first, &second): (&Id, &Id)| match it.locate(listing, second) {
                 Some((0, local)) => Source::Carried(local),
                 Some((_, local)) => Source::Own(local),
                 None if *first == second => Source::Shared,
                 None => Source::Varying,
             };
-            repeat.sources = first.iter().zip(second).map(source).collect();
-            repeat.count = (0..count).take_while(|&iteration| repeat.fits(listing, iteration)).count();
-            let is_long = repeat.count >= MIN_ITERATIONS;
-            let done = if is_long { repeat.count } else { 1 };
+            it.sources = first.iter().zip(second).map(source).collect();
+            it.count = (0..count).take_while(|&iteration| it.fits(listing, iteration)).count();
+            // Totals do not count.
+            it.is_map = !it.sources.iter().any(|source| matches!(source, Source::Carried(_)));
+            let is_long = it.count >= MIN_ITERATIONS;
+            let done = if is_long { it.count } else { 1 };
             (start, count) = (start + done * period, count - done);
-            repeats.extend(is_long.then_some(repeat));
+            loops.extend(is_long.then_some(it));
         }
-        repeats
+        loops
     }
 
     fn fits(&self, listing: &Listing, iteration: usize) -> bool {
@@ -104,8 +112,26 @@ impl Repeat {
         ))
     }
 
-    /// Whether an iteration reads the one before. Totals do not count.
-    pub fn is_chain(&self) -> bool {
-        self.sources.iter().any(|source| matches!(source, Source::Carried(_)))
+    /// Those of an iteration's varying leaves that are inputs of the step.
+    pub fn varying_inputs(&self, listing: &Listing) -> FxHashSet<Id> {
+        let leaves = self.leaves(listing, self.count / 2);
+        let varying = self.varying().map(|leaf| leaves[leaf]);
+        varying.filter(|&leaf| matches!(listing.graph[leaf].op, Op::Input(..))).collect()
+    }
+
+    /// A map as `parts` shorter ones, of at most two lengths. Maps that go over the same `rows` are divided at the same ones.
+    pub fn in_parts(&self, rows: usize, parts: usize, is_reversed: bool) -> Vec<Loop> {
+        let longer = rows % parts;
+        let mut lengths = Vec::from_iter((0..parts).map(|part| rows / parts + usize::from(part < longer)));
+        if is_reversed {
+            lengths.reverse();
+        }
+        let mut start = self.start;
+        let part = |length: usize| {
+            let part = Loop { start, count: length * (self.count / rows), is_part: true, ..self.clone() };
+            start = part.positions().end;
+            part
+        };
+        lengths.into_iter().map(part).collect()
     }
 }

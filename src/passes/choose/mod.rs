@@ -1,0 +1,105 @@
+//! Chooses what becomes of each repeat, by the target's [cost model](crate::target::cost) and one horizon.
+//!
+//! | Form | Compiles | Costs, at each step |
+//! |---|---|---|
+//! | inline | every occurrence | nothing more |
+//! | a [program](programs) of its own | a few occurrences | launches, and the fusions across them |
+//! | a [loop](loops) | one occurrence | copies of its rows |
+//! | a [map](loops) | one occurrence, batched | the memory of many at once |
+
+pub mod loops;
+pub mod programs;
+
+use std::fmt;
+use std::iter::Sum;
+use std::ops::Add;
+use std::time::Duration;
+
+use indexmap::IndexMap;
+
+use crate::ir::{Graph, Id, Op};
+use crate::target::{Target, cost};
+
+/// So many ops compile in about a second, which no estimate is good enough to improve on. Fewer are left as they are, and no more
+/// than these are joined to save launches.
+pub const QUICK_OPS: usize = 256;
+/// A step is taken to run for at least this long in all, as well as for the target's `horizon_steps`.
+const HORIZON: Duration = Duration::from_secs(10);
+/// What the host takes to record an op, by `benches/pipeline.rs`. No step is shorter than that.
+const RECORDING_NS: u64 = 100;
+
+/// What was chosen for each repeat and why, and how many like it there were.
+pub type Notes = IndexMap<String, usize>;
+
+/// The estimate for one form of a repeat.
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    pub compile_ns: u64,
+    /// At each step.
+    pub run_ns: u64,
+}
+
+impl Add for Cost {
+    type Output = Cost;
+
+    fn add(self, other: Cost) -> Cost {
+        Cost {
+            compile_ns: self.compile_ns.saturating_add(other.compile_ns),
+            run_ns: self.run_ns.saturating_add(other.run_ns),
+        }
+    }
+}
+
+impl Sum for Cost {
+    fn sum<I: Iterator<Item = Cost>>(parts: I) -> Cost {
+        parts.fold(Cost::default(), Add::add)
+    }
+}
+
+impl fmt::Display for Cost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [compile, run] = [self.compile_ns, self.run_ns].map(Duration::from_nanos);
+        write!(f, "{compile:.1?} to compile and {run:.1?} a step")
+    }
+}
+
+/// The target, and how often the step is expected to run on it.
+#[derive(Clone, Copy)]
+pub struct Chooser<'a> {
+    pub target: &'a Target,
+    pub steps: u64,
+}
+
+impl<'a> Chooser<'a> {
+    pub fn new(step: &Graph, target: &'a Target) -> Chooser<'a> {
+        let step_ns = cost::of_graph(target, step).saturating_add(RECORDING_NS * step.len() as u64);
+        Chooser { target, steps: target.rates.horizon_steps.max(HORIZON.as_nanos() as u64 / step_ns.max(1)) }
+    }
+
+    /// Over the whole horizon. Of two forms, the one with less is better.
+    pub fn total(&self, cost: Cost) -> u64 {
+        cost.run_ns.saturating_mul(self.steps).saturating_add(cost.compile_ns)
+    }
+
+    /// What it costs for a value to leave one program and enter another. It is written and read again, where it might have fused.
+    fn handing_over(&self, graph: &Graph, id: Id) -> u64 {
+        let node = &graph[id];
+        // An update happens in place, so only the part written costs anything.
+        let written = if let Op::DynamicUpdate(_) = node.op { &graph[node.operands[1]] } else { node };
+        2 * (self.target.rates.buffer_ns + cost::of_pass(self.target, &written.ty).min(1 << 40))
+    }
+
+    /// The best number of neighbouring occurrences for one program to hold, and what that costs beyond their own work.
+    fn as_programs(&self, ops: usize, count: u64, boundary_ns: u64) -> (usize, Cost) {
+        let cost = |batch: usize| Cost {
+            compile_ns: cost::of_compiling(self.target, batch * ops),
+            run_ns: (count / batch as u64).saturating_mul(self.target.rates.launch_ns + boundary_ns),
+        };
+        // A power of two divides the counts that people choose.
+        let batches = std::iter::successors(Some(1), |batch| Some(2 * batch));
+        let batches = batches
+            .take_while(|&batch| batch == 1 || (batch * ops.max(1) <= QUICK_OPS && batch as u64 <= count));
+        let batch = batches.min_by_key(|&batch| self.total(cost(batch))).unwrap_or(1);
+        (batch, cost(batch))
+    }
+}

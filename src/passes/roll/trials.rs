@@ -1,0 +1,130 @@
+//! Measures the loops of a rebuilt step, so that they can be [chosen](crate::passes::choose::loops) among.
+
+use petgraph::unionfind::UnionFind;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::rebuild::Rebuilt;
+use crate::ir::{EntityRef, Graph, Node, Op};
+use crate::passes::choose::Cost;
+use crate::passes::choose::loops::{Reason, Trial};
+use crate::passes::hoist::{hoist, largest_held};
+use crate::passes::outline::listing::Listing;
+use crate::passes::outline::wiring::Loop;
+use crate::passes::rewrite::{RewriteLevel, rewrite};
+use crate::target::{Target, cost};
+use crate::transform::prune;
+
+/// A row that is read singly has its offset compiled in, so its reader is unlike every other.
+const MAX_SINGLE_ROWS: usize = 32;
+
+/// Whether its stacks can exist at all.
+pub fn is_within_limits(listing: &Listing, it: &Loop) -> bool {
+    let graph = listing.graph;
+    let statements = listing.statements[it.iteration(0)].iter().map(|&id| &graph[id]);
+    let results =
+        statements.flat_map(|it| (0..).map_while(|number| it.op.result_type(number)).chain([it.ty.clone()]));
+    let leaves = it.leaves(listing, 0);
+    let mut types = results.chain(it.varying().map(|leaf| graph[leaves[leaf]].ty.clone()));
+    types.all(|ty| ty.stacked(it.count).check_limits().is_ok())
+}
+
+/// The numbers of the loops that share stacks with each other.
+pub fn groups(rebuilt: &Rebuilt) -> Vec<Vec<usize>> {
+    let mut sets = UnionFind::new(rebuilt.columns.len());
+    for (number, columns) in rebuilt.columns.iter().enumerate() {
+        for &owner in columns.iter().flat_map(|column| &column.owners) {
+            sets.union(number, owner);
+        }
+    }
+    let mut groups = vec![Vec::new(); rebuilt.columns.len()];
+    for (number, set) in sets.into_labeling().into_iter().enumerate() {
+        groups[set].push(number);
+    }
+    groups.retain(|group| !group.is_empty());
+    groups
+}
+
+pub fn trials<'a>(
+    listing: &Listing,
+    loops: &'a [Loop],
+    rebuilt: &Rebuilt,
+    target: &Target,
+) -> Vec<Trial<'a>> {
+    let new = &rebuilt.new;
+    let mut trials = Vec::from_iter(loops.iter().map(Trial::new));
+    let are_many = |single_rows: usize, rows: usize| single_rows > MAX_SINGLE_ROWS.min(rows / 4);
+    let is_output = FxHashSet::from_iter(&new.graph.outputs);
+    for stack in new.stacks[rebuilt.stacked_inputs.len()..].iter().filter(|it| it.rows_read > 0) {
+        if !is_output.contains(&stack.id) {
+            let trial = &mut trials[stack.owner];
+            trial.stacked_bytes = trial.stacked_bytes.saturating_add(new.ty(stack).row().bytes());
+        }
+    }
+    for stack in new.stacks.iter().filter(|stack| stack.rows_read > 0) {
+        let rows = new.ty(stack).shape[0];
+        let unread_bytes = rows.saturating_sub(stack.rows_read) * new.ty(stack).row().bytes();
+        if are_many(stack.single_rows, rows) {
+            trials[stack.owner].obstacle = Some(Reason::Scattered);
+        } else if unread_bytes > target.max_batch_bytes() {
+            trials[stack.owner].obstacle = Some(Reason::UnreadRows);
+        }
+    }
+    for (trial, columns) in trials.iter_mut().zip(&rebuilt.columns) {
+        if columns.iter().any(|column| are_many(column.single_rows, trial.of.count)) {
+            trial.obstacle = Some(Reason::Scattered);
+        }
+    }
+
+    // A scan gives every value of its body until it is pruned.
+    let (graph, kept) = prune(&new.graph);
+    let first_statements = loops.iter().map(|it| listing.statements[it.start]);
+    let numbers: FxHashMap<_, usize> = first_statements.zip(0..).collect();
+    let mut known = FxHashMap::<&Op, Measures>::default();
+    for (id, node) in graph.iter() {
+        let Some(&number) = numbers.get(&new.origins[kept[id].index()]) else { continue };
+        let trial = &mut trials[number];
+        if !matches!(node.op, Op::Scan(..)) {
+            let compile_ns = target.rates.compile_op_ns * cost::ops(&node.op) as u64;
+            trial.rolled = trial.rolled + Cost { compile_ns, run_ns: cost::of_node(target, &graph, id) };
+            continue;
+        }
+        let measures = known.entry(&node.op).or_insert_with(|| Measures::of(&graph, node, target));
+        trial.ops = measures.ops;
+        trial.iteration_ns = measures.iteration_ns;
+        trial.rolled = trial.rolled + measures.hoisted;
+        trial.largest_bytes = measures.largest_bytes / trial.of.count;
+    }
+    trials
+}
+
+/// Those of one scan.
+struct Measures {
+    ops: usize,
+    iteration_ns: u64,
+    hoisted: Cost,
+    /// Of all iterations together.
+    largest_bytes: usize,
+}
+
+impl Measures {
+    fn of(graph: &Graph, scan: &Node, target: &Target) -> Measures {
+        let mut alone = Graph::default();
+        let inputs = Vec::from_iter(scan.operands.iter().map(|&it| alone.push_input(graph[it].ty.clone())));
+        alone.outputs = alone.push_results(scan.op.clone(), &inputs);
+        // Batched ops may have a far cheaper form, as the norms of many outer products do.
+        let optimized = |graph: &Graph| rewrite(&hoist(graph, target), RewriteLevel::Default, target).0;
+        let hoisted = optimized(&alone);
+        let ops = |graph: &Graph| graph.iter().map(|(_, node)| cost::ops(&node.op)).sum::<usize>();
+        let iteration = optimized(&scan.op.functions()[0].body);
+        let computed = hoisted.iter().filter(|(_, node)| !matches!(node.op, Op::Input(..)));
+        Measures {
+            ops: ops(&iteration),
+            iteration_ns: cost::of_graph(target, &iteration),
+            hoisted: Cost {
+                compile_ns: target.rates.compile_op_ns * ops(&hoisted) as u64,
+                run_ns: cost::of_graph(target, &hoisted),
+            },
+            largest_bytes: computed.map(|(_, node)| largest_held(node)).max().unwrap_or(0),
+        }
+    }
+}
