@@ -115,6 +115,11 @@ pub fn without_saturation(config: Config) -> Config {
     Config { saturates: false, ..config }
 }
 
+/// `config`, under which even the smallest repeats are compiled only once.
+pub fn with_dear_compiles(config: Config) -> Config {
+    Config { has_dear_compiles: true, ..config }
+}
+
 pub fn padding_with_nan(config: Config) -> Config {
     Config { pads_with_nan: true, ..config }
 }

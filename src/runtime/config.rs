@@ -92,6 +92,8 @@ pub struct Config {
     pub explain: bool,
     /// Off only to measure what equality saturation gains by itself.
     pub(crate) saturates: bool,
+    /// On only to test what becomes of repeats, in steps so small that they would be left inline. It makes launches dear too.
+    pub(crate) has_dear_compiles: bool,
     /// On only to test that no padding reaches a result.
     pub(crate) pads_with_nan: bool,
     /// Lets tests run the kernels on each vector unit.
@@ -124,6 +126,7 @@ impl Default for Config {
             dump_dir: None,
             explain: false,
             saturates: true,
+            has_dear_compiles: false,
             pads_with_nan: false,
             widest_unit: Unit::Avx512,
         }
@@ -179,6 +182,7 @@ impl Config {
             dump_dir: variable("MARKSTEP_DUMP").map(PathBuf::from),
             explain: choice("MARKSTEP_EXPLAIN", SWITCH)?.unwrap_or(default.explain),
             saturates: default.saturates,
+            has_dear_compiles: default.has_dear_compiles,
             pads_with_nan: default.pads_with_nan,
             widest_unit: default.widest_unit,
         })

@@ -27,8 +27,8 @@ const RATES: Rates = Rates {
     // On two cores and without autotuning, the CUDA plugin takes 7 s for the 1,069 ops of `gpt2-2`, and 21 s for the 4,419 of `gpt2`.
     compile_ns: 1_000_000_000,
     compile_op_ns: 4_000_000,
-    // Such a device is for long runs.
-    horizon_steps: 30_000,
+    // Assumed: such a device is for long runs. It is a quarter of an hour of steps of 36 ms.
+    horizon_steps: 150_000,
 };
 
 impl Target {

@@ -131,10 +131,10 @@ fn of_kernel(target: &Target, Function { body, .. }: &Function) -> u64 {
     target.rates.kernel_ns.saturating_add(arithmetic.fold(0, u64::saturating_add).max(traffic.sum()))
 }
 
-/// Each row is copied out of its stack, or into it.
+/// Each row is copied out of its stack, or into it, and is otherwise in the cache.
 fn of_scan(target: &Target, body: &Graph, scan: Scan) -> u64 {
     let rows = scan.split(body.inputs())[1].iter().chain(&body.outputs[scan.carries..]);
-    let copying: u64 = rows.map(|&row| 2 * of_pass(target, &body[row].ty)).sum();
+    let copying: u64 = rows.map(|&row| of_pass(target, &body[row].ty)).sum();
     let iteration = of_graph(target, body).saturating_add(target.rates.iteration_ns + copying);
     iteration.saturating_mul(scan.length as u64)
 }

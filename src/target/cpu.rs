@@ -45,8 +45,8 @@ const RATES: Rates = Rates {
     // Fitted to the workloads' programs. A newer core takes half as long.
     compile_ns: 100_000_000,
     compile_op_ns: 4_000_000,
-    // People try things out here, and wait for the first step.
-    horizon_steps: 200,
+    // Assumed: people try things out here, and wait for the first step. It is a minute of steps of 300 ms.
+    horizon_steps: 3_500,
 };
 
 impl Target {

@@ -26,6 +26,6 @@ pub struct Rates {
     /// To compile a program, and then for each op in it.
     pub compile_ns: u64,
     pub compile_op_ns: u64,
-    /// The fewest times that a step is taken to run, and so to pay for its compile.
+    /// How often a step of a millisecond is taken to run, and so to pay for its compile.
     pub horizon_steps: u64,
 }

@@ -77,14 +77,20 @@ fn cutting_around_planted_repeats_keeps_results() {
 
 #[test]
 fn planted_repeats_are_mostly_found() {
-    let (calls, segments) = (Cell::new(0), Cell::new(0));
+    // Of the ops that run, and of those that are compiled.
+    let (run, compiled) = (Cell::new(0), Cell::new(0));
     for_any_bytes(40, 1600, |bytes| {
-        let planted = planted_repeats(bytes);
-        let cut = cut(markstep::internals::step_of(&planted.graph), 3_200);
-        calls.set(calls.get() + cut.invocations.len());
-        segments.set(segments.get() + cut.segments.len());
+        let graph = planted_repeats(bytes).graph;
+        // A step that is quick to compile is not searched.
+        if graph.iter().filter(|(_, node)| !node.operands.is_empty() && !node.op.is_view()).count() < 400 {
+            return;
+        }
+        let cut = cut(markstep::internals::step_of(&graph), 3_200);
+        let sizes = Vec::from_iter(cut.segments.iter().map(|it| it.graph.len()));
+        run.set(run.get() + cut.invocations.iter().map(|it| sizes[it.segment]).sum::<usize>());
+        compiled.set(compiled.get() + sizes.iter().sum::<usize>());
     });
-    assert!(calls.get() > 2 * segments.get(), "{calls:?} calls of {segments:?} segments");
+    assert!(run.get() > 2 * compiled.get(), "{run:?} ops ran, and {compiled:?} were compiled");
 }
 
 #[test]

@@ -170,7 +170,7 @@ fn constraints_pass_through_transforms_and_rolled_loops() {
         let mesh = grid();
         let results = compute(&|x| x.shard(&mesh, &["model"]));
         assert_eq!(results.2.shard_shape(), [100, 2]);
-        assert!(runtime.recompiles().iter().flat_map(|it| &it.loops).any(|it| it.ends_with("was rolled")));
+        assert!(runtime.recompiles().iter().flat_map(|it| &it.loops).any(|it| it.contains("was rolled")));
         assert_alike(&all_values(&results), &expected);
     });
 }

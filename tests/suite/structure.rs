@@ -1,19 +1,29 @@
 //! Repeated structure gives a few small programs, however often it repeats.
 
-use markstep::internals::{self, Cut, Target};
+use markstep::RewriteLevel;
+use markstep::internals::{self, Cut, Pipeline, Target};
 use markstep::prelude::*;
 
 use crate::helpers::*;
 
-/// The cut of a model's training step, with nothing rolled. Nothing is run.
-fn cut_of<M: Module>(mut model: M, clips: bool, loss: impl FnOnce(&mut M) -> Tensor) -> Cut {
+/// The cut of a model's training step on a CPU, with nothing rolled. Nothing is run.
+fn cut_of<M: Module>(model: M, clips: bool, loss: impl FnOnce(&mut M) -> Tensor) -> Cut {
+    cut_at(RewriteLevel::Off, model, clips, loss)
+}
+
+fn cut_at<M: Module>(
+    level: RewriteLevel,
+    mut model: M,
+    clips: bool,
+    loss: impl FnOnce(&mut M) -> Tensor,
+) -> Cut {
     let mut optimizer = AdamW::new(1e-3);
     let (_loss, mut grads) = value_and_grad(&mut model, loss);
     if clips {
         _ = grads.clip_norm(1.0);
     }
     optimizer.step(&mut model, grads);
-    crate::support::properties::cut(internals::pending_step(), 3_200)
+    Pipeline::new(&Target::CPU.with_kernels(), level).on_step(&mut internals::pending_step())
 }
 
 #[track_caller]
@@ -66,7 +76,7 @@ fn kinds_of_member_may_be_interleaved_in_any_order() {
     let scattered = |i: usize| xxhash_rust::xxh3::xxh3_64(&i.to_le_bytes()) as usize % 3;
     assert_compiles_at_most(&cut_of(members(499, |i| i % 3), false, summed_losses), 10, 2_000);
     assert_compiles_at_most(&cut_of(members(499, scattered), false, summed_losses), 12, 3_000);
-    assert_compiles_at_most(&cut_of(members(499, scattered), true, summed_losses), 52, 4_000);
+    assert_compiles_at_most(&cut_of(members(499, scattered), true, summed_losses), 52, 4_500);
 }
 
 #[test]
@@ -80,7 +90,7 @@ fn members_may_be_recorded_layer_by_layer() {
             .map(|(member, hidden)| cross_entropy(&member[1].forward(&hidden), &y))
             .sum()
     });
-    assert_compiles_at_most(&cut, 7, 1_200);
+    assert_compiles_at_most(&cut, 9, 1_200);
 }
 
 fn rollout(layer: &Linear, features: &Tensor) -> Tensor {
@@ -109,7 +119,9 @@ fn a_loop_inside_each_member_is_found_too() {
     let (layers, features): (Vec<_>, _) =
         ((0..40).map(|_| Linear::new(20, 4)).collect(), wave(0.0, &[200, 16]));
     assert_compiles_at_most(
-        &cut_of(layers, false, |layers| layers.iter().map(|layer| rollout(layer, &features)).sum()),
+        &cut_at(RewriteLevel::Default, layers, false, |layers| {
+            layers.iter().map(|layer| rollout(layer, &features)).sum()
+        }),
         14,
         2_000,
     );
@@ -119,14 +131,14 @@ fn a_loop_inside_each_member_is_found_too() {
 fn a_deep_transformer_compiles_no_more_than_a_shallow_one() {
     let nodes = |depth: usize| {
         let blocks: Vec<_> = (0..depth)
-            .map(|_| (LayerNorm::new(32), MultiheadAttention::new(32, 4), mlp(&[32, 128, 32])))
+            .map(|_| (LayerNorm::new(256), MultiheadAttention::new(256, 4), mlp(&[256, 1024, 256])))
             .collect();
         let cut = cut_of(blocks, false, |blocks| {
             let layer = |x: Tensor, (norm, attention, mlp): &(LayerNorm, MultiheadAttention, Mlp)| {
                 let x = attention.forward(&norm.forward(&x), &Attention::new().causal(true)) + x;
                 forward(mlp, &x) + x
             };
-            blocks.iter().fold(wave(0.0, &[4, 16, 32]), layer).square().mean(..)
+            blocks.iter().fold(wave(0.0, &[4, 64, 256]), layer).square().mean(..)
         });
         cut.segments.iter().map(|segment| segment.graph.len()).sum::<usize>()
     };
@@ -191,8 +203,11 @@ fn a_cut_ensemble_trains_as_the_uncut_graph_does() {
 
 #[test]
 fn a_picture_folds_repeats_and_keeps_its_title_as_text() {
-    let picture =
-        internals::graphviz(&cut_of(members(101, |_| 0), false, summed_losses), "a\"]; \\N <b> &lt;\nc", &Target::CPU);
+    let picture = internals::graphviz(
+        &cut_of(members(101, |_| 0), false, summed_losses),
+        "a\"]; \\N <b> &lt;\nc",
+        &Target::CPU,
+    );
     assert!(picture.contains(r#"label="a\"]; \\N <b> &amp;lt;\nc""#), "{picture}");
     assert!(picture.lines().count() < 20 && picture.contains("box3d"), "{picture}");
 }

@@ -160,7 +160,9 @@ impl<'a> Generator<'a> {
     pub fn leaf(&mut self, ty: Type) -> Option<Id> {
         match self.below(8) {
             5 => {
-                let bits = self.element(ty.dtype, false);
+                // Unlike an input, it is the same in each copy of a block.
+                let seed = self.below(256) as u64;
+                let bits = self.scrambled(ty.dtype, seed, false);
                 self.push(Op::Constant(bits, ty), &[])
             }
             6 => {

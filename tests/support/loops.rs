@@ -3,7 +3,7 @@
 use arbitrary::Unstructured;
 use markstep::{BackendKind, DType, RewriteLevel, Tensor, mark_step, value_and_grad};
 
-use super::properties::runtime;
+use super::properties::{runtime, sharing_runtime};
 
 const MEMBERS: usize = 48;
 /// Every value has this shape.
@@ -201,7 +201,8 @@ pub fn rolled_equals_unrolled_on(backend: BackendKind, bytes: &[u8]) -> bool {
     let (limit, kernels) = ([3_200, 3_200, 12][pick(bytes, 3)], pick(bytes, 2) == 0);
     let loops = Vec::from_iter((0..1 + pick(bytes, 3)).map(|_| Loop::new(bytes, true)));
     let plain = runtime(BackendKind::Interpreter, |config| config.rewrite = RewriteLevel::Off);
-    let rolling = runtime(backend, |config| (config.parameter_limit, config.kernels) = (limit, kernels));
+    let rolling =
+        sharing_runtime(backend, |config| (config.parameter_limit, config.kernels) = (limit, kernels));
     let [expected, actual] = [&plain, &rolling].map(|it| it.enter(|| train(&loops, meddlings, keeps_ends)));
     let differs = |(a, b): &(&f64, &f64)| !(0.0..=1e-9).contains(&((*a - *b).abs() / (1.0 + a.abs())));
     assert_eq!(expected.len(), actual.len());

@@ -149,10 +149,19 @@ pub fn fused_equals_original(bytes: &[u8]) -> bool {
     graph.callees().any(|function| function.name == Function::FUSED_PRODUCT)
 }
 
-/// The step's segments, with nothing rewritten.
+/// As [`runtime`], but even the smallest repeats are rolled or cut out.
+pub fn sharing_runtime(backend: BackendKind, change: impl FnOnce(&mut Config)) -> Runtime {
+    runtime(backend, |config| {
+        *config = with_dear_compiles(config.clone());
+        change(config);
+    })
+}
+
+/// The step's segments on such a runtime, with nothing rewritten.
 pub fn cut(mut step: Step, parameter_limit: usize) -> Cut {
-    let target = Target { parameter_limit, ..Target::CPU.with_kernels() };
-    Pipeline::new(&target, RewriteLevel::Off).on_step(&mut step)
+    let runtime =
+        sharing_runtime(BackendKind::Interpreter, |config| config.parameter_limit = parameter_limit);
+    Pipeline::new(&target_of(&runtime).with_kernels(), RewriteLevel::Off).on_step(&mut step)
 }
 
 fn assert_cut_equals_uncut(program: &Program, limit: usize) {
@@ -164,7 +173,7 @@ fn assert_cut_equals_uncut(program: &Program, limit: usize) {
             program.graph
         );
     }
-    let runtime = runtime(BackendKind::Interpreter, |config| {
+    let runtime = sharing_runtime(BackendKind::Interpreter, |config| {
         (config.parameter_limit, config.rewrite) = (limit, RewriteLevel::Off)
     });
     assert_outputs(program, &program.run(&runtime), Match::Bits);

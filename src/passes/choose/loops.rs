@@ -3,29 +3,32 @@
 use std::fmt;
 
 use super::{Chooser, Cost, QUICK_OPS};
-use crate::passes::outline::listing::{Listing, MIN_ITERATIONS};
-use crate::passes::outline::wiring::{Loop, Source};
+use crate::passes::outline::listing::MIN_ITERATIONS;
+use crate::passes::outline::wiring::Loop;
 
 /// A loop, and what came of rolling it.
 pub struct Trial<'a> {
     pub of: &'a Loop,
-    /// How many ops an iteration has, and how long they take.
-    pub ops: usize,
-    pub iteration_ns: u64,
+    pub iteration: Iteration,
     /// With whatever gathers its stacks, and once hoisted.
     pub rolled: Cost,
-    /// What one iteration leaves in stacks for other loops, and its largest value.
+    /// How many of the step's inputs one iteration has to itself.
+    pub own_inputs: usize,
+    /// What one iteration leaves in stacks for other loops.
     pub stacked_bytes: usize,
-    pub largest_bytes: usize,
     pub obstacle: Option<Reason>,
 }
 
-impl Trial<'_> {
-    /// Before anything is measured.
-    pub fn new(of: &Loop) -> Trial<'_> {
-        let rolled = Cost::default();
-        Trial { of, ops: 0, iteration_ns: 0, rolled, stacked_bytes: 0, largest_bytes: 0, obstacle: None }
-    }
+#[derive(Clone, Copy, Default)]
+pub struct Iteration {
+    pub ops: usize,
+    pub run_ns: u64,
+    /// What it would cost to hand its carries from one program to the next.
+    pub carrying_ns: u64,
+    /// How many rows it takes and gives.
+    pub rows: usize,
+    /// Its share of the largest value, once hoisted.
+    pub largest_bytes: usize,
 }
 
 /// Why a loop is not rolled.
@@ -65,13 +68,13 @@ pub enum Verdict {
 
 impl Chooser<'_> {
     /// The `group` is of loops that share stacks, as the forward pass, the backward pass and the update of an ensemble do.
-    pub fn verdict(&self, listing: &Listing, group: &[&Trial]) -> Verdict {
+    pub fn verdict(&self, group: &[&Trial]) -> Verdict {
         if group.iter().map(|it| it.of.positions().len()).sum::<usize>() < QUICK_OPS {
             return Verdict::Leave(Reason::Short);
         }
         let estimates = Estimates {
             rolled: group.iter().map(|it| it.rolled).sum(),
-            unrolled: group.iter().map(|it| self.unrolled(listing, it)).sum(),
+            unrolled: group.iter().map(|it| self.unrolled(it)).sum(),
             steps: self.steps,
         };
         // The parts of a map were chosen as a whole, and share their compile.
@@ -82,20 +85,18 @@ impl Chooser<'_> {
         self.against_memory(group).unwrap_or(Verdict::Roll(estimates))
     }
 
-    fn unrolled(&self, listing: &Listing, trial: &Trial) -> Cost {
-        let (count, rates) = (trial.of.count as u64, &self.target.rates);
-        let leaves = trial.of.sources.iter().zip(trial.of.leaves(listing, 1));
-        let carried = leaves.filter(|(source, _)| matches!(source, Source::Carried(_)));
-        let boundary_ns = carried.map(|(_, &leaf)| self.handing_over(listing.graph, leaf)).sum();
-        let inline = Cost { compile_ns: rates.compile_op_ns * trial.ops as u64 * count, run_ns: 0 };
-        let (_, programs) = self.as_programs(trial.ops, count, boundary_ns);
-        // Each input that would have been a row is a buffer.
-        let buffers_ns = rates.buffer_ns * trial.of.varying_inputs(listing).len() as u64;
-        let work = Cost {
-            compile_ns: 0,
-            run_ns: trial.iteration_ns.saturating_add(buffers_ns).saturating_mul(count),
-        };
-        work + std::cmp::min_by_key(inline, programs, |&it| self.total(it))
+    /// Inline or as programs, whichever is less. Either way, what would have been a row of a stack may be a buffer.
+    fn unrolled(&self, trial: &Trial) -> Cost {
+        let Iteration { ops, run_ns, carrying_ns, rows, .. } = trial.iteration;
+        let rates = &self.target.rates;
+        let count = trial.of.count as u64;
+        let running =
+            |buffers: usize| run_ns.saturating_add(rates.buffer_ns * buffers as u64).saturating_mul(count);
+        let inline =
+            Cost { compile_ns: rates.compile_op_ns * ops as u64 * count, run_ns: running(trial.own_inputs) };
+        let programs =
+            self.as_programs(ops, count, carrying_ns).1 + Cost { compile_ns: 0, run_ns: running(rows) };
+        std::cmp::min_by_key(inline, programs, |&it| self.total(it))
     }
 
     /// `None` if the maps fit.
@@ -106,7 +107,7 @@ impl Chooser<'_> {
         let has_chain = group.iter().any(|it| !it.of.is_map);
         let stacked = maps().filter(|_| !has_chain).map(|it| it.stacked_bytes.saturating_mul(it.of.count));
         // An op holds its operand and its result.
-        let working = maps().map(|it| it.largest_bytes.saturating_mul(2 * it.of.count)).max()?;
+        let working = maps().map(|it| it.iteration.largest_bytes.saturating_mul(2 * it.of.count)).max()?;
         let parts = stacked.fold(working, usize::saturating_add).div_ceil(self.target.max_batch_bytes());
         let width = shortest / parts.max(1);
         match parts {

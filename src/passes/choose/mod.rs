@@ -23,8 +23,6 @@ use crate::target::{Target, cost};
 /// So many ops compile in about a second, which no estimate is good enough to improve on. Fewer are left as they are, and no more
 /// than these are joined to save launches.
 pub const QUICK_OPS: usize = 256;
-/// A step is taken to run for at least this long in all, as well as for the target's `horizon_steps`.
-const HORIZON: Duration = Duration::from_secs(10);
 /// What the host takes to record an op, by `benches/pipeline.rs`. No step is shorter than that.
 const RECORDING_NS: u64 = 100;
 
@@ -73,7 +71,9 @@ pub struct Chooser<'a> {
 impl<'a> Chooser<'a> {
     pub fn new(step: &Graph, target: &'a Target) -> Chooser<'a> {
         let step_ns = cost::of_graph(target, step).saturating_add(RECORDING_NS * step.len() as u64);
-        Chooser { target, steps: target.rates.horizon_steps.max(HORIZON.as_nanos() as u64 / step_ns.max(1)) }
+        // Those who run longer steps run fewer of them, but for longer in all.
+        let steps = target.rates.horizon_steps as f64 / (step_ns.max(1) as f64 / 1e6).sqrt();
+        Chooser { target, steps: steps.ceil() as u64 }
     }
 
     /// Over the whole horizon. Of two forms, the one with less is better.
@@ -81,12 +81,12 @@ impl<'a> Chooser<'a> {
         cost.run_ns.saturating_mul(self.steps).saturating_add(cost.compile_ns)
     }
 
-    /// What it costs for a value to leave one program and enter another. It is written and read again, where it might have fused.
-    fn handing_over(&self, graph: &Graph, id: Id) -> u64 {
+    /// What it costs for a value to leave one program and enter another. It takes a pass over memory, where it might have fused.
+    pub fn handing_over(&self, graph: &Graph, id: Id) -> u64 {
         let node = &graph[id];
         // An update happens in place, so only the part written costs anything.
         let written = if let Op::DynamicUpdate(_) = node.op { &graph[node.operands[1]] } else { node };
-        2 * (self.target.rates.buffer_ns + cost::of_pass(self.target, &written.ty).min(1 << 40))
+        2 * self.target.rates.buffer_ns + cost::of_pass(self.target, &written.ty).min(1 << 40)
     }
 
     /// The best number of neighbouring occurrences for one program to hold, and what that costs beyond their own work.

@@ -1,13 +1,17 @@
 //! Decides which repeats get programs of their own. Any cut of the line computes the same, so this needs no check of their wiring.
 
+use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::time::Duration;
 
-use rustc_hash::FxHashSet;
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet, FxHasher};
 
-use super::{Chooser, Cost, QUICK_OPS};
+use super::{Chooser, Cost, Notes, QUICK_OPS};
+use crate::ir::{Id, Op};
 use crate::passes::flow::Line;
 use crate::passes::outline::listing::Listing;
 use crate::passes::outline::search::{self, Repeat};
@@ -18,20 +22,24 @@ const MAX_REPEATS: usize = 32;
 
 type Piece = Range<usize>;
 
-/// Pieces that cover the line, in order, and a note on each repeat among them.
-pub fn pieces(line: &Line, target: &Target) -> (Vec<Piece>, Vec<String>) {
+/// Pieces that cover the line, in order.
+pub fn pieces(line: &Line, target: &Target, notes: &mut Notes) -> Vec<Piece> {
     let (graph, whole) = (line.flow.graph, 0..line.len());
     if line.len() < QUICK_OPS {
-        return (vec![whole], Vec::new());
+        return vec![whole];
     }
     let mut ops_before = vec![0];
     for &id in &line.nodes {
         ops_before.push(ops_before[ops_before.len() - 1] + cost::ops(&graph[id].op).max(1));
     }
     let listing = Listing::in_order(graph, line.nodes.clone());
-    let cutter = Cutter { chooser: Chooser::new(graph, target), line, listing, ops_before };
+    let cutter =
+        Cutter { chooser: Chooser::new(graph, target), line, listing, ops_before, keys: RefCell::default() };
     let choice = cutter.split(whole, 1);
-    (choice.pieces, choice.notes)
+    for note in choice.notes {
+        *notes.entry(note).or_default() += 1;
+    }
+    choice.pieces
 }
 
 struct Cutter<'a> {
@@ -40,6 +48,8 @@ struct Cutter<'a> {
     listing: Listing<'a>,
     /// For each position, and then for the end.
     ops_before: Vec<usize>,
+    /// Of the pieces that have been weighed.
+    keys: RefCell<FxHashMap<Piece, u64>>,
 }
 
 #[derive(Clone, Default)]
@@ -81,13 +91,38 @@ impl Cutter<'_> {
         self.ops_before[piece.end] - self.ops_before[piece.start]
     }
 
+    /// Pieces with one key will be one program. Those that read alike may yet differ in their wiring, constants or outputs.
+    fn key(&self, piece: &Piece) -> u64 {
+        let Cutter { line, listing, .. } = self;
+        let hash = || {
+            let mut hasher = FxHasher::default();
+            // Values are numbered as they are met.
+            let mut values = IndexSet::<Id, FxBuildHasher>::default();
+            for position in piece.clone() {
+                listing.tokens[position].hash(&mut hasher);
+                for &leaf in listing.leaves(position..position + 1) {
+                    match &listing.graph[leaf].op {
+                        constant @ (Op::Constant(..) | Op::Iota(..)) => constant.hash(&mut hasher),
+                        _ => values.insert_full(leaf).0.hash(&mut hasher),
+                    }
+                }
+                for &value in line.flow.values(&line.nodes[position]) {
+                    values.insert(value);
+                    (line.last_use(value) >= piece.end).hash(&mut hasher);
+                }
+            }
+            hasher.finish()
+        };
+        *self.keys.borrow_mut().entry(piece.clone()).or_insert_with(hash)
+    }
+
     /// The work itself is the same in any pieces, and is left out.
     fn total(&self, choice: &Choice, times: u64) -> u64 {
         let target = self.chooser.target;
         let pieces =
             Vec::from_iter(choice.pieces.iter().flat_map(|it| self.line.between_collectives(it.clone())));
         let mut seen = FxHashSet::default();
-        let distinct = pieces.iter().filter(|&piece| seen.insert(&self.listing.tokens[piece.clone()]));
+        let distinct = pieces.iter().filter(|&piece| seen.insert(self.key(piece)));
         self.chooser.total(Cost {
             compile_ns: distinct.map(|piece| cost::of_compiling(target, self.ops(piece))).sum(),
             run_ns: (times * pieces.len() as u64 * target.rates.launch_ns).saturating_add(choice.handover_ns),
@@ -125,8 +160,7 @@ impl Cutter<'_> {
             choice.pieces = in_batches(repeat, batch);
         }
         let crossings = times * starts.len().min(choice.pieces.len()) as u64;
-        choice.handover_ns =
-            choice.handover_ns.saturating_add(crossings.saturating_mul(crossing));
+        choice.handover_ns = choice.handover_ns.saturating_add(crossings.saturating_mul(crossing));
         choice.notes.insert(0, note);
         Some(choice)
     }

@@ -154,11 +154,11 @@ impl Roller<'_> {
 
     /// Without a loop that it shares stacks with, another may fail next time.
     fn verdicts(&self, loops: &[Loop], rebuilt: &Rebuilt) -> Vec<Verdict> {
-        let trials = trials::trials(self.listing, loops, rebuilt, self.chooser.target);
+        let trials = trials::trials(self.listing, loops, rebuilt, self.chooser);
         let mut verdicts = vec![Verdict::Leave(Reason::Short); loops.len()];
         for numbers in trials::groups(rebuilt) {
             let group = Vec::from_iter(numbers.iter().map(|&number| &trials[number]));
-            let verdict = self.chooser.verdict(self.listing, &group);
+            let verdict = self.chooser.verdict(&group);
             for number in numbers {
                 verdicts[number] = trials[number].obstacle.map_or(verdict, Verdict::Leave);
             }

@@ -1,18 +1,21 @@
 //! Measures the loops of a rebuilt step, so that they can be [chosen](crate::passes::choose::loops) among.
 
+use std::sync::Arc;
+
 use petgraph::unionfind::UnionFind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::rebuild::Rebuilt;
-use crate::ir::{EntityRef, Graph, Node, Op};
-use crate::passes::choose::Cost;
-use crate::passes::choose::loops::{Reason, Trial};
+use crate::ir::{EntityRef, Function, Graph, Op, Scan};
+use crate::passes::choose::loops::{Iteration, Reason, Trial};
+use crate::passes::choose::{Chooser, Cost};
 use crate::passes::hoist::{hoist, largest_held};
 use crate::passes::outline::listing::Listing;
 use crate::passes::outline::wiring::Loop;
 use crate::passes::rewrite::{RewriteLevel, rewrite};
-use crate::target::{Target, cost};
+use crate::target::cost;
 use crate::transform::prune;
+use crate::types::Type;
 
 /// A row that is read singly has its offset compiled in, so its reader is unlike every other.
 const MAX_SINGLE_ROWS: usize = 32;
@@ -48,10 +51,19 @@ pub fn trials<'a>(
     listing: &Listing,
     loops: &'a [Loop],
     rebuilt: &Rebuilt,
-    target: &Target,
+    chooser: Chooser,
 ) -> Vec<Trial<'a>> {
+    let target = chooser.target;
     let new = &rebuilt.new;
-    let mut trials = Vec::from_iter(loops.iter().map(Trial::new));
+    let unmeasured = |of: &'a Loop| Trial {
+        of,
+        iteration: Iteration::default(),
+        rolled: Cost::default(),
+        own_inputs: of.varying_inputs(listing).len(),
+        stacked_bytes: 0,
+        obstacle: None,
+    };
+    let mut trials = Vec::from_iter(loops.iter().map(unmeasured));
     let are_many = |single_rows: usize, rows: usize| single_rows > MAX_SINGLE_ROWS.min(rows / 4);
     let is_output = FxHashSet::from_iter(&new.graph.outputs);
     for stack in new.stacks[rebuilt.stacked_inputs.len()..].iter().filter(|it| it.rows_read > 0) {
@@ -79,52 +91,41 @@ pub fn trials<'a>(
     let (graph, kept) = prune(&new.graph);
     let first_statements = loops.iter().map(|it| listing.statements[it.start]);
     let numbers: FxHashMap<_, usize> = first_statements.zip(0..).collect();
-    let mut known = FxHashMap::<&Op, Measures>::default();
+    let mut known = FxHashMap::<&Op, (Iteration, Cost)>::default();
     for (id, node) in graph.iter() {
         let Some(&number) = numbers.get(&new.origins[kept[id].index()]) else { continue };
         let trial = &mut trials[number];
-        if !matches!(node.op, Op::Scan(..)) {
+        let own = if let Op::Scan(body, scan) = &node.op {
+            let measure = || measure(body, *scan, &graph.types_of(&node.operands), chooser);
+            let (iteration, rolled) = *known.entry(&node.op).or_insert_with(measure);
+            trial.iteration = iteration;
+            rolled
+        } else {
             let compile_ns = target.rates.compile_op_ns * cost::ops(&node.op) as u64;
-            trial.rolled = trial.rolled + Cost { compile_ns, run_ns: cost::of_node(target, &graph, id) };
-            continue;
-        }
-        let measures = known.entry(&node.op).or_insert_with(|| Measures::of(&graph, node, target));
-        trial.ops = measures.ops;
-        trial.iteration_ns = measures.iteration_ns;
-        trial.rolled = trial.rolled + measures.hoisted;
-        trial.largest_bytes = measures.largest_bytes / trial.of.count;
+            Cost { compile_ns, run_ns: cost::of_node(target, &graph, id) }
+        };
+        trial.rolled = trial.rolled + own;
     }
     trials
 }
 
-/// Those of one scan.
-struct Measures {
-    ops: usize,
-    iteration_ns: u64,
-    hoisted: Cost,
-    /// Of all iterations together.
-    largest_bytes: usize,
-}
-
-impl Measures {
-    fn of(graph: &Graph, scan: &Node, target: &Target) -> Measures {
-        let mut alone = Graph::default();
-        let inputs = Vec::from_iter(scan.operands.iter().map(|&it| alone.push_input(graph[it].ty.clone())));
-        alone.outputs = alone.push_results(scan.op.clone(), &inputs);
-        // Batched ops may have a far cheaper form, as the norms of many outer products do.
-        let optimized = |graph: &Graph| rewrite(&hoist(graph, target), RewriteLevel::Default, target).0;
-        let hoisted = optimized(&alone);
-        let ops = |graph: &Graph| graph.iter().map(|(_, node)| cost::ops(&node.op)).sum::<usize>();
-        let iteration = optimized(&scan.op.functions()[0].body);
-        let computed = hoisted.iter().filter(|(_, node)| !matches!(node.op, Op::Input(..)));
-        Measures {
-            ops: ops(&iteration),
-            iteration_ns: cost::of_graph(target, &iteration),
-            hoisted: Cost {
-                compile_ns: target.rates.compile_op_ns * ops(&hoisted) as u64,
-                run_ns: cost::of_graph(target, &hoisted),
-            },
-            largest_bytes: computed.map(|(_, node)| largest_held(node)).max().unwrap_or(0),
-        }
-    }
+/// One iteration of a scan, and all of it.
+fn measure(function: &Arc<Function>, scan: Scan, operands: &[&Type], chooser: Chooser) -> (Iteration, Cost) {
+    let (target, body) = (chooser.target, &function.body);
+    let mut alone = Graph::default();
+    let inputs = Vec::from_iter(operands.iter().map(|&ty| alone.push_input(ty.clone())));
+    alone.outputs = alone.push_results(Op::Scan(function.clone(), scan), &inputs);
+    // Batched ops may have a far cheaper form, as the norms of many outer products do.
+    let [once, all] = [body, &alone].map(|it| rewrite(&hoist(it, target), RewriteLevel::Default, target).0);
+    let ops = |graph: &Graph| graph.iter().map(|(_, node)| cost::ops(&node.op)).sum::<usize>();
+    let computed = all.iter().filter(|(_, node)| !matches!(node.op, Op::Input(..)));
+    let iteration = Iteration {
+        ops: ops(&once),
+        run_ns: cost::of_graph(target, &once),
+        carrying_ns: body.outputs[..scan.carries].iter().map(|&it| chooser.handing_over(body, it)).sum(),
+        rows: scan.stacks + body.outputs.len() - scan.carries,
+        largest_bytes: computed.map(|(_, node)| largest_held(node)).max().unwrap_or(0) / scan.length,
+    };
+    let compile_ns = target.rates.compile_op_ns * ops(&all) as u64;
+    (iteration, Cost { compile_ns, run_ns: cost::of_graph(target, &all) })
 }

@@ -21,7 +21,7 @@ use super::choose::{Notes, programs};
 use super::flow::{Flow, Line};
 use super::segment::Cut;
 use crate::ir::Graph;
-use crate::target::{Target, cost};
+use crate::target::Target;
 
 /// The smallest parameter limit that can be asked for.
 pub const MIN_LIMIT: usize = 8;
@@ -44,33 +44,13 @@ pub fn split(graph: &Graph, target: &Target, hints: Hints, notes: &mut Notes) ->
     overlap::overlap_collectives(&flow, &mut order);
     let early = if gives_numbers_early { order::numbers_first(&flow, &reports, &mut order) } else { 0 };
     let line = Line::new(&flow, order);
-    let cut_at = |pieces: Vec<Range<usize>>| {
-        let pieces = pieces.into_iter().flat_map(|Range { start, end }| {
-            let middle = early.clamp(start, end);
-            [start..middle, middle..end]
-        });
-        let pieces = pieces.flat_map(|piece| line.between_collectives(piece));
-        let pieces = pieces.flat_map(|piece| line.around(piece, |id| narrow::is_full_join(&flow, id)));
-        let pieces = pieces.flat_map(|piece| memory::split(&line, piece, target.max_fused_bytes));
-        let pieces = pieces.flat_map(|piece| memory::split_scratch(&line, piece, target.max_scratch_bytes));
-        extract::segments(&line, pieces.flat_map(|piece| limit::split(&line, piece, limit)))
-    };
-    let whole = vec![0..line.len(); 1];
-    let (pieces, own_notes) = programs::pieces(&line, target);
-    // Collectives cut the line in any case, so keeping it whole would only give more programs.
-    let is_split = pieces != whole && !graph.iter().any(|(_, node)| node.op.is_collective());
-    let cut = cut_at(pieces);
-    // Pieces that looked alike may turn out to be wired differently, and then nothing was gained.
-    if is_split
-        && cut.segments.iter().map(|it| compile_ns(&it.graph, target)).sum::<u64>()
-            >= compile_ns(&graph, target)
-    {
-        return cut_at(whole);
-    }
-    own_notes.into_iter().for_each(|note| *notes.entry(note).or_default() += 1);
-    cut
-}
-
-fn compile_ns(graph: &Graph, target: &Target) -> u64 {
-    cost::of_compiling(target, Flow::new(graph).work.iter().map(|&id| cost::ops(&graph[id].op)).sum())
+    let pieces = programs::pieces(&line, target, notes).into_iter().flat_map(|Range { start, end }| {
+        let middle = early.clamp(start, end);
+        [start..middle, middle..end]
+    });
+    let pieces = pieces.flat_map(|piece| line.between_collectives(piece));
+    let pieces = pieces.flat_map(|piece| line.around(piece, |id| narrow::is_full_join(&flow, id)));
+    let pieces = pieces.flat_map(|piece| memory::split(&line, piece, target.max_fused_bytes));
+    let pieces = pieces.flat_map(|piece| memory::split_scratch(&line, piece, target.max_scratch_bytes));
+    extract::segments(&line, pieces.flat_map(|piece| limit::split(&line, piece, limit)))
 }
