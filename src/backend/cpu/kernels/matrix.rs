@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::panels;
 use crate::hlo::MAX_RUN;
 
 /// The elements in a cache line.
@@ -109,6 +110,10 @@ impl Runs {
 /// # Safety
 /// The matrices must have the given sizes, and nothing else may touch `c` meanwhile.
 unsafe fn multiply(sizes: [usize; 3], [a, b, c]: [Matrix; 3], adds: bool) {
+    if let Some(unit) = panels::unit_for(sizes, [a, b, c]) {
+        // SAFETY: the caller's contract.
+        return unsafe { panels::multiply(unit, sizes, [a, b, c], adds) };
+    }
     let [rows, columns, depth] = sizes;
     // `gemm` copies the operand whose vectors lie along the result's, and slowly if it has to transpose it, as it does
     // a linear layer's weights. For a small batch it is quicker to transpose the other operand and the result.

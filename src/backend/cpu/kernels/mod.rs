@@ -7,6 +7,7 @@ mod convolution;
 mod fold;
 mod jacobi;
 mod matrix;
+mod panels;
 mod pool;
 mod product;
 mod sparse;
@@ -53,5 +54,7 @@ pub use vector::Available;
 
 /// The kernels keep their scratch memory in thread-locals, which a thread that is ending may have destroyed.
 pub fn can_run_on_this_thread() -> bool {
-    convolution::TILE.try_with(|_| ()).and(gemm_common::gemm::L2_SLAB.try_with(|_| ())).is_ok()
+    convolution::TILE.try_with(|_| ()).is_ok()
+        && panels::SCRATCH.try_with(|_| ()).is_ok()
+        && gemm_common::gemm::L2_SLAB.try_with(|_| ()).is_ok()
 }

@@ -7,7 +7,7 @@ use super::matrix::{Address, Matrix};
 use super::vector::{LANES, Vector, on_unit};
 
 /// So many rows of the right operand stay in the first cache, while the left one goes by.
-const DEPTH_RUN: usize = 96;
+pub const DEPTH_RUN: usize = 96;
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
