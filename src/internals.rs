@@ -16,12 +16,16 @@ pub use crate::ir::*;
 use crate::parallel::Mesh;
 pub use crate::passes::canonicalize::canonicalize;
 pub use crate::passes::epilogue::fuse_epilogues;
+pub use crate::passes::hoist::hoist;
+pub use crate::passes::in_place::read_before_updating;
 pub use crate::passes::pad::{Bucket, Quantity, Scalar, form_of, pad_to};
 pub use crate::passes::picture::graphviz;
 pub use crate::passes::pipeline::{Pipeline, Step};
+pub use crate::passes::quotients::round_exactly;
 pub use crate::passes::rematerialize::rematerialize;
 pub use crate::passes::rewrite::audit::equalities;
 pub use crate::passes::rewrite::{Report, rewrite, rewrite_with, rules};
+pub use crate::passes::roll::roll;
 pub use crate::passes::rows::fuse_rows;
 pub use crate::passes::segment::{Cut, Segment};
 pub use crate::passes::select::select_kernels;
@@ -115,9 +119,9 @@ pub fn without_saturation(config: Config) -> Config {
     Config { saturates: false, ..config }
 }
 
-/// `config`, under which even the smallest repeats are compiled only once.
-pub fn with_dear_compiles(config: Config) -> Config {
-    Config { has_dear_compiles: true, ..config }
+/// `config`, with its backend's target changed.
+pub fn with_target(config: Config, retarget: fn(Target) -> Target) -> Config {
+    Config { retarget, ..config }
 }
 
 pub fn padding_with_nan(config: Config) -> Config {

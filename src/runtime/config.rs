@@ -7,7 +7,7 @@ use crate::backend::{Gpu, GpuOptions, Package, PluginSource, hardware, processes
 use crate::passes::rewrite::RewriteLevel;
 use crate::passes::split::MIN_LIMIT;
 use crate::target::kernel::Unit;
-use crate::target::{DEFAULT_PARAMETER_LIMIT, MatmulPrecision};
+use crate::target::{DEFAULT_PARAMETER_LIMIT, MatmulPrecision, Target};
 use crate::types::{Error, Result};
 
 /// What runs the compiled programs.
@@ -92,8 +92,8 @@ pub struct Config {
     pub explain: bool,
     /// Off only to measure what equality saturation gains by itself.
     pub(crate) saturates: bool,
-    /// On only to test what becomes of repeats, in steps so small that they would be left inline. It makes launches dear too.
-    pub(crate) has_dear_compiles: bool,
+    /// Changes the target, so that tests can reach with small steps what only large ones would.
+    pub(crate) retarget: fn(Target) -> Target,
     /// On only to test that no padding reaches a result.
     pub(crate) pads_with_nan: bool,
     /// Lets tests run the kernels on each vector unit.
@@ -126,7 +126,7 @@ impl Default for Config {
             dump_dir: None,
             explain: false,
             saturates: true,
-            has_dear_compiles: false,
+            retarget: |target| target,
             pads_with_nan: false,
             widest_unit: Unit::Avx512,
         }
@@ -182,7 +182,7 @@ impl Config {
             dump_dir: variable("MARKSTEP_DUMP").map(PathBuf::from),
             explain: choice("MARKSTEP_EXPLAIN", SWITCH)?.unwrap_or(default.explain),
             saturates: default.saturates,
-            has_dear_compiles: default.has_dear_compiles,
+            retarget: default.retarget,
             pads_with_nan: default.pads_with_nan,
             widest_unit: default.widest_unit,
         })

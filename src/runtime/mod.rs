@@ -156,16 +156,12 @@ impl Runtime {
     }
 
     pub(crate) fn with_backend(config: Config, backend: Box<dyn Backend>) -> Runtime {
-        let mut target = Target {
+        let target = Target {
             parameter_limit: config.parameter_limit,
             widest_unit: config.widest_unit,
             precision: config.matmul_precision,
-            ..backend.target()
+            ..(config.retarget)(backend.target())
         };
-        if config.has_dear_compiles {
-            target.rates.compile_op_ns *= 1_000;
-            target.rates.launch_ns *= 100;
-        }
         let gauge = Arc::new(Gauge { is_dry_run: config.dry_run.is_some(), ..Gauge::default() });
         Runtime(Arc::new(Shared {
             id: RUNTIMES.fetch_add(1, Relaxed),

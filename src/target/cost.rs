@@ -70,6 +70,10 @@ pub fn of_op(target: &Target, op: &Op, operands: &[&Type], result: &Type) -> u64
         }
         Op::Transpose(_) => 1 + 2 * rates.strided_slowdown * pass(result),
         Op::DynamicUpdate(_) => rates.kernel_ns + 2 * pass(operands[1]),
+        // It moves an element at a time.
+        Op::Gather(indexing) if indexing.axis + 1 == operands[0].rank() => {
+            rates.kernel_ns + 2 * rates.strided_slowdown * pass(result)
+        }
         Op::Gather(_) => rates.kernel_ns + 2 * pass(result),
         Op::Reduce(_, axes) if !axes.contains(operands[0].rank().saturating_sub(1)) => {
             rates.kernel_ns + rates.strided_slowdown * traffic()

@@ -94,6 +94,24 @@ fn large_products_are_shared_among_threads() {
 }
 
 #[test]
+fn products_take_several_blocks_and_ragged_panels_either_way_up() {
+    let shapes = [[801, 100, 600], [401, 7, 97], [2, 530, 300], [9, 1100, 1000], [70, 65, 4500]];
+    assert_agree(&plain_xla(), || {
+        let case = |[m, n, k]: [usize; 3]| {
+            let operands = [whole(1, &[m, k]), whole(2, &[n, k])];
+            let results = [false, true].map(|is_transposed| {
+                with_gradients(&operands, |x| {
+                    let product = x[0].matmul(&x[1].t());
+                    if is_transposed { product.t() } else { product }
+                })
+            });
+            results.concat()
+        };
+        shapes.into_iter().flat_map(case).collect()
+    });
+}
+
+#[test]
 fn a_small_batch_meets_wide_weights() {
     let shapes = [[8, 37, 90], [19, 250, 301], [64, 1000, 300], [128, 512, 784]];
     assert_agree(&plain_xla(), || {

@@ -37,6 +37,7 @@ mod mixed_precision;
 mod numbers;
 mod optimizers;
 mod padding;
+mod passes;
 #[cfg(feature = "mpi")]
 mod processes;
 mod products;

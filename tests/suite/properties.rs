@@ -82,7 +82,7 @@ fn planted_repeats_are_mostly_found() {
     for_any_bytes(40, 1600, |bytes| {
         let graph = planted_repeats(bytes).graph;
         // A step that is quick to compile is not searched.
-        if graph.iter().filter(|(_, node)| !node.operands.is_empty() && !node.op.is_view()).count() < 400 {
+        if graph.iter().filter(|(_, node)| !node.operands.is_empty() && !node.op.is_view()).count() < 512 {
             return;
         }
         let cut = cut(markstep::internals::step_of(&graph), 3_200);

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use markstep::internals::{Target, with_target};
 use markstep::parallel::on_device;
 use markstep::prelude::*;
 use markstep::{BackendKind, Runtime};
@@ -9,6 +10,7 @@ use markstep::{BackendKind, Runtime};
 use crate::helpers::*;
 use crate::properties::for_any_bytes;
 use crate::support::loops::rolled_equals_unrolled_on;
+use crate::support::properties::runtime;
 
 #[test]
 fn rolled_steps_equal_unrolled_ones() {
@@ -23,9 +25,8 @@ fn rolled_steps_equal_unrolled_ones() {
     assert!(3 * rolled.get() >= cases.get(), "only {rolled:?} of {cases:?} had a loop that was rolled");
 }
 
-/// As on an accelerator.
-fn without_kernels<R>(test: impl FnOnce(&Runtime) -> R) -> R {
-    on_xla_with(|config| (config.kernels, config.cpu_devices) = (false, 2), test)
+fn on_two_devices<R>(test: impl FnOnce(&Runtime) -> R) -> R {
+    on_xla_with(|config| config.cpu_devices = 2, test)
 }
 
 /// After two steps, so that all that it holds is in stacks.
@@ -50,7 +51,7 @@ fn step(members: &mut Vec<Mlp>, optimizer: &mut AdamW) -> f64 {
 #[test]
 fn an_ensemble_of_any_size_is_a_few_launches() {
     for count in [100, 1_013] {
-        without_kernels(|runtime| {
+        on_two_devices(|runtime| {
             let (mut members, mut optimizer) = trained_ensemble(count);
             let before = runtime.metrics();
             step(&mut members, &mut optimizer);
@@ -59,6 +60,44 @@ fn an_ensemble_of_any_size_is_a_few_launches() {
             assert_eq!((after.compiles, after.live_bytes), (before.compiles, before.live_bytes));
             assert!(after.donations >= before.donations + 12, "weights and moments are overwritten");
         });
+    }
+}
+
+/// The losses of three steps, and then some of the last member's weights.
+fn train_convolutional_members(count: usize) -> Vec<f64> {
+    markstep::seed(0);
+    let layer = |inputs| (Conv::new(inputs, 4, [3, 3], ConvOptions::new().padding(1)), BatchNorm::new(4));
+    let mut members = Vec::from_iter((0..count).map(|_| [layer(2), layer(4)]));
+    let images = wave(0.0, &[2, 2, 5, 5]);
+    let mut optimizer = Sgd::new(0.1);
+    let mut seen = Vec::new();
+    for _ in 0..3 {
+        let (loss, grads) = value_and_grad(&mut members, |members| {
+            let apply =
+                |x: Tensor, (conv, norm): &mut (Conv, BatchNorm)| norm.forward(&conv.forward(&x)).tanh();
+            members.iter_mut().map(|it| it.iter_mut().fold(images.clone(), apply).square().mean(..)).sum()
+        });
+        optimizer.step(&mut members, grads);
+        mark_step().unwrap();
+        seen.push(value(&loss));
+    }
+    seen.extend(values(&members[count - 1][1].0.weight));
+    seen
+}
+
+#[test]
+fn convolutional_members_are_a_map_on_a_gpu_and_in_parts_where_memory_is_short() {
+    let roomy = |_| Target::gpu([9, 0]).without_kernels();
+    let cramped = |_| Target { memory_bytes: Some(1 << 20), ..Target::gpu([9, 0]).without_kernels() };
+    let plain = runtime(BackendKind::Interpreter, |config| config.rewrite = markstep::RewriteLevel::Off);
+    let expected = plain.enter(|| train_convolutional_members(41));
+    for (retarget, form) in [(roomy as fn(Target) -> Target, "as a map"), (cramped, "as one part of a map")] {
+        let gpu = runtime(BackendKind::Interpreter, |config| *config = with_target(config.clone(), retarget));
+        assert_close(&Tensor::new(gpu.enter(|| train_convolutional_members(41))), &expected, 1e-4);
+        let notes = Vec::from_iter(gpu.recompiles().into_iter().flat_map(|it| it.loops));
+        assert!(notes.len() >= 3 && notes.iter().all(|note| note.contains(form)), "{notes:#?}");
+        // The first step gathers the stacks, and the later ones find them in place.
+        assert!(gpu.metrics().last_step_segments <= 2 && gpu.metrics().step_hits >= 2, "{}", gpu.metrics());
     }
 }
 
@@ -83,13 +122,13 @@ fn a_member_of_a_stack_is_a_tensor_of_its_own() {
     let change = |config: &mut markstep::Config| {
         (config.rewrite, config.cpu_devices) = (markstep::RewriteLevel::Off, 2)
     };
-    let expected = crate::support::properties::runtime(BackendKind::Interpreter, change).enter(seen);
-    assert_close(&Tensor::new(without_kernels(|_| seen())), &expected, 1e-4);
+    let expected = runtime(BackendKind::Interpreter, change).enter(seen);
+    assert_close(&Tensor::new(on_two_devices(|_| seen())), &expected, 1e-4);
 }
 
 #[test]
 fn a_lone_survivor_does_not_keep_its_stack() {
-    without_kernels(|runtime| {
+    on_two_devices(|runtime| {
         let (mut members, optimizer) = trained_ensemble(200);
         let (all, survivor) = (runtime.metrics().live_bytes, members.swap_remove(100));
         let before = values(&survivor[0].weight);

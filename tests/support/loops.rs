@@ -1,9 +1,10 @@
 //! Training steps made of long `for` loops, wired in every way that rolling must take or leave.
 
 use arbitrary::Unstructured;
+use markstep::internals::{Target, with_target};
 use markstep::{BackendKind, DType, RewriteLevel, Tensor, mark_step, value_and_grad};
 
-use super::properties::{runtime, sharing_runtime};
+use super::properties::{runtime, with_dear_compiles};
 
 const MEMBERS: usize = 48;
 /// Every value has this shape.
@@ -201,13 +202,29 @@ pub fn rolled_equals_unrolled_on(backend: BackendKind, bytes: &[u8]) -> bool {
     let (limit, kernels) = ([3_200, 3_200, 12][pick(bytes, 3)], pick(bytes, 2) == 0);
     let loops = Vec::from_iter((0..1 + pick(bytes, 3)).map(|_| Loop::new(bytes, true)));
     let plain = runtime(BackendKind::Interpreter, |config| config.rewrite = RewriteLevel::Off);
-    let rolling =
-        sharing_runtime(backend, |config| (config.parameter_limit, config.kernels) = (limit, kernels));
-    let [expected, actual] = [&plain, &rolling].map(|it| it.enter(|| train(&loops, meddlings, keeps_ends)));
-    let differs = |(a, b): &(&f64, &f64)| !(0.0..=1e-9).contains(&((*a - *b).abs() / (1.0 + a.abs())));
-    assert_eq!(expected.len(), actual.len());
-    assert_eq!(expected.iter().zip(&actual).find(differs), None, "{loops:?} with {meddlings:?}");
-    let metrics = rolling.metrics();
-    assert!(metrics.max_segment_inputs.max(metrics.max_segment_outputs) <= limit, "{metrics}");
-    rolling.recompiles().iter().flat_map(|it| &it.loops).any(|note| note.contains("was rolled"))
+    let expected = plain.enter(|| train(&loops, meddlings, keeps_ends));
+    let is_rolled_on = |retarget: fn(Target) -> Target| {
+        let rolling = runtime(backend, |config| {
+            *config = with_target(config.clone(), retarget);
+            config.parameter_limit = limit;
+            config.kernels = kernels;
+        });
+        let actual = rolling.enter(|| train(&loops, meddlings, keeps_ends));
+        let differs = |(a, b): &(&f64, &f64)| !(0.0..=1e-9).contains(&((*a - *b).abs() / (1.0 + a.abs())));
+        assert_eq!(expected.len(), actual.len());
+        assert_eq!(expected.iter().zip(&actual).find(differs), None, "{loops:?} with {meddlings:?}");
+        let metrics = rolling.metrics();
+        assert!(metrics.max_segment_inputs.max(metrics.max_segment_outputs) <= limit, "{metrics}");
+        println!(
+            "ZZ {}",
+            rolling.recompiles().iter().flat_map(|it| &it.loops).any(|note| note.contains("one part"))
+        );
+        rolling.recompiles().iter().flat_map(|it| &it.loops).any(|note| note.contains("was rolled"))
+    };
+    let is_rolled = is_rolled_on(with_dear_compiles);
+    if is_rolled {
+        // In so little memory, a map runs in parts.
+        is_rolled_on(|target| Target { max_scratch_bytes: 3_000, ..with_dear_compiles(target) });
+    }
+    is_rolled
 }

@@ -149,19 +149,17 @@ pub fn fused_equals_original(bytes: &[u8]) -> bool {
     graph.callees().any(|function| function.name == Function::FUSED_PRODUCT)
 }
 
-/// As [`runtime`], but even the smallest repeats are rolled or cut out.
-pub fn sharing_runtime(backend: BackendKind, change: impl FnOnce(&mut Config)) -> Runtime {
-    runtime(backend, |config| {
-        *config = with_dear_compiles(config.clone());
-        change(config);
-    })
+/// A target on which even the smallest repeats are worth rolling, or cutting out.
+pub fn with_dear_compiles(mut target: Target) -> Target {
+    target.rates.compile_op_ns *= 1_000;
+    target.rates.launch_ns *= 100;
+    target
 }
 
-/// The step's segments on such a runtime, with nothing rewritten.
+/// The step's segments on such a CPU, with nothing rewritten.
 pub fn cut(mut step: Step, parameter_limit: usize) -> Cut {
-    let runtime =
-        sharing_runtime(BackendKind::Interpreter, |config| config.parameter_limit = parameter_limit);
-    Pipeline::new(&target_of(&runtime).with_kernels(), RewriteLevel::Off).on_step(&mut step)
+    let target = Target { parameter_limit, ..with_dear_compiles(Target::CPU.with_kernels()) };
+    Pipeline::new(&target, RewriteLevel::Off).on_step(&mut step)
 }
 
 fn assert_cut_equals_uncut(program: &Program, limit: usize) {
@@ -173,7 +171,8 @@ fn assert_cut_equals_uncut(program: &Program, limit: usize) {
             program.graph
         );
     }
-    let runtime = sharing_runtime(BackendKind::Interpreter, |config| {
+    let runtime = runtime(BackendKind::Interpreter, |config| {
+        *config = with_target(config.clone(), with_dear_compiles);
         (config.parameter_limit, config.rewrite) = (limit, RewriteLevel::Off)
     });
     assert_outputs(program, &program.run(&runtime), Match::Bits);

@@ -69,17 +69,19 @@ pub enum Verdict {
 impl Chooser<'_> {
     /// The `group` is of loops that share stacks, as the forward pass, the backward pass and the update of an ensemble do.
     pub fn verdict(&self, group: &[&Trial]) -> Verdict {
-        if group.iter().map(|it| it.of.positions().len()).sum::<usize>() < QUICK_OPS {
-            return Verdict::Leave(Reason::Short);
-        }
         let estimates = Estimates {
             rolled: group.iter().map(|it| it.rolled).sum(),
             unrolled: group.iter().map(|it| self.unrolled(it)).sum(),
             steps: self.steps,
         };
         // The parts of a map were chosen as a whole, and share their compile.
-        let is_part = group.iter().all(|it| it.of.is_part);
-        if !is_part && self.total(estimates.rolled) > self.total(estimates.unrolled) {
+        if group.iter().all(|it| it.of.is_part) {
+            return Verdict::Roll(estimates);
+        }
+        if group.iter().map(|it| it.of.positions().len()).sum::<usize>() < QUICK_OPS {
+            return Verdict::Leave(Reason::Short);
+        }
+        if self.total(estimates.rolled) > self.total(estimates.unrolled) {
             return Verdict::Leave(Reason::Dearer(estimates));
         }
         self.against_memory(group).unwrap_or(Verdict::Roll(estimates))
@@ -113,7 +115,6 @@ impl Chooser<'_> {
         match parts {
             0 | 1 => None,
             _ if has_chain => Some(Verdict::Serialize),
-            _ if group.iter().all(|it| it.of.is_part) => None,
             _ if width >= MIN_ITERATIONS && maps().all(|it| it.of.count % shortest == 0) => {
                 Some(Verdict::Divide { rows: shortest, parts })
             }

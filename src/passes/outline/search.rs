@@ -96,7 +96,18 @@ impl Search<'_> {
         let least = crossing.iter().copied().min().unwrap_or_default();
         let cheapest = (0..crossing.len()).filter(|&shift| crossing[shift] == least);
         let starts = cheapest.map(starts_at).min_by_key(|starts| Reverse(starts.len())).unwrap_or_default();
-        Repeat { len, starts, crossing: least }
+        Repeat { len, starts: self.continued(&starts, len), crossing: least }
+    }
+
+    /// The last few occurrences of a run may be too short to hold an anchor.
+    fn continued(&self, starts: &[usize], len: usize) -> Vec<usize> {
+        let tokens = |start: usize| &self.listing.tokens[start..start + len];
+        let mut all = Vec::new();
+        for (number, &start) in starts.iter().enumerate() {
+            let end = starts.get(number + 1).copied().unwrap_or(self.range.end);
+            all.extend((start..=end - len).step_by(len).take_while(|&next| tokens(next) == tokens(start)));
+        }
+        all
     }
 
     /// Walks away from all the anchors at once, for at most `limit` steps, while more than half read the same

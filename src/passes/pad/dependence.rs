@@ -1,4 +1,4 @@
-//! Says which free sizes each node of a padded graph depends on, for the [cut](crate::passes::cut::by_sizes) between them.
+//! Says which free sizes each node of a padded graph depends on, for the [cut](crate::passes::split::by_sizes) between them.
 
 use super::buckets::{Buckets, FreeSizes, add_free_sizes};
 use super::form::count_quantities;

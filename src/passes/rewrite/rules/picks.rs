@@ -4,7 +4,7 @@
 use super::product::{FRESH, Factor, Wanted, collect};
 use super::{Class, Nested, Term, Terms, rules};
 use crate::ir::{Indexing, Op};
-use crate::types::Type;
+use crate::types::{DType, Type};
 
 rules! {
     Exact Nested pick_of_elementwise,
@@ -14,6 +14,8 @@ rules! {
     Exact Nested pick_of_transpose,
     Exact Nested pick_of_broadcast,
     Exact Nested pick_of_reshape,
+    Exact Nested slice_of_concat,
+    Exact Nested gather_of_every_index,
     Exact Nested gather_of_dot,
 }
 
@@ -104,6 +106,32 @@ fn pick_of_reshape(terms: &mut Terms, nested @ Nested { inner, ty, .. }: Nested)
     let axis = (0..original.len()).find(|&axis| place(original, axis) == place(shape, pick.axis))?;
     let x = pick.apply(terms, inner.operands[0], axis)?;
     terms.reshape(x, &ty.shape)
+}
+
+/// A split undoes a join, if it stays within one of the parts.
+fn slice_of_concat(terms: &mut Terms, Nested { outer, inner, .. }: Nested) -> Option<Class> {
+    let Op::Slice { axis, mut start, len, stride } = outer.op else { return None };
+    if inner.op != Op::Concat(axis) {
+        return None;
+    }
+    for &part in &inner.operands {
+        match start.checked_sub(terms.ty(part).shape[axis]) {
+            Some(later) => start = later,
+            None => return terms.add(Op::Slice { axis, start, len, stride }, &[part]),
+        }
+    }
+    None
+}
+
+/// Taking each index in turn, as the diagonal of a product comes to, takes the whole array.
+fn gather_of_every_index(terms: &mut Terms, Nested { outer, side, inner, ty }: Nested) -> Option<Class> {
+    let (Op::Gather(Indexing { batch: 0, .. }), 1, Op::Iota(0, indices)) = (&outer.op, side, &inner.op)
+    else {
+        return None;
+    };
+    let x = outer.operands[0];
+    // A narrower index could wrap round.
+    (indices.rank() == 1 && indices.dtype == DType::I64 && terms.ty(x) == ty).then_some(x)
 }
 
 /// One entry from each row of `a @ b`, such as its diagonal, needs only one column of `b` for each.

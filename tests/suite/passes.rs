@@ -1,0 +1,142 @@
+//! What each pass makes of small graphs. `tests/data/passes` has a file for each.
+//!
+//! A case is a line `== title`, a graph, a line `--`, and what the pass gives. The title may start with `gpu:`, for an H100 in place of
+//! the CPU. To write the present results into the files, set `UPDATE_PASSES=1`, and then read the difference.
+//!
+//! In a graph, `for N {` and `}` repeat the lines between them. There `$i` counts from 1, and `$h` is one less. Inputs are numbered for you.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use markstep::RewriteLevel;
+use markstep::internals::*;
+
+/// A test for each file, with the pass that it is for.
+macro_rules! passes {
+    ($($name:ident: $pass:expr;)*) => {$(
+        #[test]
+        fn $name() {
+            check(stringify!($name), |graph, target| ($pass)(graph, target).to_string());
+        }
+    )*};
+}
+
+passes! {
+    inlining: |graph, _| inline(graph, &|_| false).0;
+    pruning: |graph, _| prune(graph).0;
+    rolling: rolled;
+    hoisting: hoist;
+    padding: |graph, _| padded(graph);
+    canonical_forms: |graph, target| prune(&canonicalize(graph, RewriteLevel::Default, target)).0;
+    tiling: |graph, target| tile(graph, target, 1).map_or(graph.clone(), |tiled| prune(&tiled).0);
+    splitting: |graph, target: &Target| segments(graph, *target);
+    splitting_at_the_limit: |graph, target: &Target| segments(graph, Target { parameter_limit: 8, ..*target });
+    rewriting: |graph, target| rewrite(graph, RewriteLevel::Default, target).0;
+    quotients: |graph: &Graph, target| round_exactly(graph.clone(), target);
+    selecting: |graph, target| prune(&select_kernels(graph, target)).0;
+    rematerializing: rematerialize;
+    epilogues: |graph, target: &Target| fuse_epilogues(graph, target.min_fused_side.unwrap());
+    rows: |graph, target: &Target| fuse_rows(graph, target.max_fused_row.unwrap(), target.min_fused_bytes);
+    in_place: |graph, _| read_before_updating(graph);
+}
+
+/// With the choices as comments, and without the inputs that have become rows.
+fn rolled(graph: &Graph, target: &Target) -> String {
+    let mut notes = Default::default();
+    let rolled = roll(graph, &step_of(graph).sites, target, &mut notes).map(|it| prune(&it.graph).0);
+    let mut text = choices(notes.keys());
+    let Some(rolled) = rolled else { return text + "unchanged" };
+    let readers = rolled.reader_counts();
+    let unread = Vec::from_iter(
+        rolled.inputs().iter().filter(|&&id| readers[id] == 0).map(|id| format!("{id} = input")),
+    );
+    let printed = rolled.to_string();
+    let (functions, main) = printed.rsplit_once("\n\n").expect("it has a scan");
+    let main = main.lines().filter(|line| !unread.iter().any(|start| line.starts_with(start)));
+    write!(text, "{functions}\n\n{}", Vec::from_iter(main).join("\n")).unwrap();
+    text
+}
+
+/// Without their places and their estimates.
+fn choices<'a>(notes: impl Iterator<Item = &'a String>) -> String {
+    let choice = |note: &String| {
+        let words = note.split(": ").next().unwrap().split(' ');
+        format!(
+            "// {}\n",
+            Vec::from_iter(words.filter(|word| !word.contains(".rs:"))).join(" ").replace(" at was", " was")
+        )
+    };
+    notes.map(choice).collect()
+}
+
+/// Every size of 5 is padded to 8.
+fn padded(graph: &Graph) -> Graph {
+    let mut quantities = Vec::new();
+    form_of(graph, &mut quantities);
+    let bucket =
+        |quantity: &Quantity| (quantity.size() == Some(5)).then_some(Bucket { class: 0, capacity: 8 });
+    pad_to(graph, &Vec::from_iter(quantities.iter().map(bucket))).unwrap().graph
+}
+
+/// The choices, the order of the invocations, and each segment with the inputs that it overwrites.
+fn segments(graph: &Graph, target: Target) -> String {
+    let mut pipeline = Pipeline::new(&target, RewriteLevel::Off);
+    let cut = pipeline.on_step(&mut step_of(graph));
+    let mut text = choices(pipeline.repeats().iter());
+    for run in cut.invocations.chunk_by(|a, b| a.segment == b.segment) {
+        writeln!(text, "// run segment {} × {}", run[0].segment, run.len()).unwrap();
+    }
+    for (number, Segment { graph, donations }) in cut.segments.iter().enumerate() {
+        writeln!(text, "// segment {number}, with the donations {donations:?}").unwrap();
+        match graph.len() {
+            ..=20 => writeln!(text, "{graph}"),
+            len => writeln!(text, "// {len} nodes"),
+        }
+        .unwrap();
+    }
+    text
+}
+
+fn graph_of(text: &str) -> Graph {
+    let mut lines = text.lines();
+    let mut unrolled = Vec::new();
+    while let Some(line) = lines.next() {
+        let Some(count) = line.strip_prefix("for ").and_then(|rest| rest.strip_suffix(" {")) else {
+            unrolled.push(line.to_owned());
+            continue;
+        };
+        let body = Vec::from_iter(lines.by_ref().take_while(|&line| line != "}"));
+        for i in 1..=count.parse::<usize>().unwrap() {
+            unrolled.extend(
+                body.iter().map(|it| it.replace("$i", &i.to_string()).replace("$h", &(i - 1).to_string())),
+            );
+        }
+    }
+    let mut inputs = 0;
+    for line in &mut unrolled {
+        if line.starts_with("return") {
+            inputs = 0;
+        } else if line.contains("= input :") {
+            *line = line.replace("= input", &format!("= input number={inputs}"));
+            inputs += 1;
+        }
+    }
+    unrolled.join("\n").parse().unwrap_or_else(|problem| panic!("{problem} in\n{text}"))
+}
+
+fn check(name: &str, pass: fn(&Graph, &Target) -> String) {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/data/passes/{name}.ir"));
+    let expected = std::fs::read_to_string(&path).unwrap();
+    let mut cases = Vec::new();
+    for case in expected.strip_prefix("== ").expect("a file starts with a case").split("\n== ") {
+        let (title, rest) = case.split_once('\n').unwrap();
+        let (input, _) = rest.split_once("\n--\n").unwrap_or_else(|| panic!("`{title}` has no `--`"));
+        let target = if title.starts_with("gpu:") { Target::gpu([9, 0]) } else { Target::CPU.with_kernels() };
+        cases.push(format!("== {title}\n{input}\n--\n{}\n", pass(&graph_of(input), &target).trim_end()));
+    }
+    let actual = cases.join("\n");
+    if std::env::var_os("UPDATE_PASSES").is_some() {
+        return std::fs::write(path, actual).unwrap();
+    }
+    assert!(actual == expected, "{} should be\n{expected}\nbut is\n{actual}", path.display());
+}
