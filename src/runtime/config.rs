@@ -71,7 +71,7 @@ pub struct Config {
     pub parameter_limit: usize,
     /// `MARKSTEP_REWRITE`: `off`, `exact` or `default`.
     pub rewrite: RewriteLevel,
-    /// `MARKSTEP_KERNELS`: with the default CPU plugin, use markstep's own products, convolutions, sums and loops.
+    /// `MARKSTEP_KERNELS`: with the default CPU plugin, use markstep's own products, convolutions and sums.
     pub kernels: bool,
     /// `MARKSTEP_PADDING`: at the default rewrite level, let one program serve steps whose sizes keep changing.
     pub padding: bool,

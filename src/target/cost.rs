@@ -38,15 +38,15 @@ pub fn of_op(target: &Target, op: &Op, operands: &[&Type], result: &Type) -> u64
     // Work that does not vectorize, in the time of as many bytes.
     let for_each_element =
         |bytes: usize| (result.elements() as u64).saturating_mul(bytes as u64) / rates.bytes_per_ns;
-    let dearest_body = || op.functions().iter().map(|it| of_graph(target, &it.body)).max().unwrap_or(0);
+    let slowest_body = || op.functions().iter().map(|it| of_graph(target, &it.body)).max().unwrap_or(0);
     let cost = match op {
         Op::Input(..) => return 0,
         Op::Constant(..) | Op::Scalars(..) | Op::StopGradient | Op::Check(_) | Op::Result(..) => 0,
         Op::Call(_) if op.is_view() => 1,
         Op::Call(function) if target.offers(&function.name) => of_kernel(target, function),
-        Op::Call(_) | Op::Cond(_) => dearest_body(),
+        Op::Call(_) | Op::Cond(_) => slowest_body(),
         Op::Scan(function, scan) => of_scan(target, &function.body, *scan),
-        Op::While(_) => dearest_body().saturating_mul(TYPICAL_ITERATIONS),
+        Op::While(_) => slowest_body().saturating_mul(TYPICAL_ITERATIONS),
         Op::Scalar(..)
         | Op::Iota(..)
         | Op::Broadcast { .. }

@@ -92,6 +92,14 @@ impl Target {
         stores_stacks: true,
     };
 
+    /// A product of 1024 by 256 by 128 reaches 260 operations a nanosecond on each core of a Zen 5.
+    pub fn with_avx512(self) -> Target {
+        let flop = 500;
+        let rates =
+            Rates { f32_flop_per_ns: flop, tf32_flop_per_ns: flop, half_flop_per_ns: flop, ..self.rates };
+        Target { rates, ..self }
+    }
+
     /// A CPU whose programs can call back into markstep.
     pub fn with_kernels(self) -> Target {
         Target { kernels: KERNELS, ..self }

@@ -1,6 +1,6 @@
 //! How fast a device is. [`cost`](super::cost) turns these into the estimates by which every pass chooses.
 
-/// Each kind of device gives its own, with where each came from. Only their ratios decide anything.
+/// Each kind of device gives its own, with where each came from.
 #[derive(Clone, Copy, Debug)]
 pub struct Rates {
     /// Of a large product, at two operations for each multiply-add.

@@ -88,7 +88,7 @@ fn train_convolutional_members(count: usize) -> Vec<f64> {
 #[test]
 fn convolutional_members_are_a_map_on_a_gpu_and_in_parts_where_memory_is_short() {
     let roomy = |_| Target::gpu([9, 0]).without_kernels();
-    let cramped = |_| Target { memory_bytes: Some(1 << 20), ..Target::gpu([9, 0]).without_kernels() };
+    let cramped = |_| Target { memory_bytes: Some(4 << 20), ..Target::gpu([9, 0]).without_kernels() };
     let plain = runtime(BackendKind::Interpreter, |config| config.rewrite = markstep::RewriteLevel::Off);
     let expected = plain.enter(|| train_convolutional_members(41));
     for (retarget, form) in [(roomy as fn(Target) -> Target, "as a map"), (cramped, "as one part of a map")] {
@@ -127,6 +127,26 @@ fn a_member_of_a_stack_is_a_tensor_of_its_own() {
 }
 
 #[test]
+fn the_sizes_of_a_bucket_divide_a_map_alike() {
+    let cramped = |target| Target { max_scratch_bytes: 1 << 17, ..target };
+    let runtime = runtime(BackendKind::Interpreter, |config| *config = with_target(config.clone(), cramped));
+    let (mut members, mut optimizer) = (Vec::from_iter((0..128).map(|_| mlp(&[4, 8, 2]))), Sgd::new(0.1));
+    let mut step = |rows: usize| {
+        let x = wave(0.0, &[rows, 4]);
+        let (_, grads) =
+            value_and_grad(&mut members, |all| all.iter().map(|it| forward(it, &x).square().mean(..)).sum());
+        optimizer.step(&mut members, grads);
+        mark_step().unwrap();
+    };
+    runtime.enter(|| [34, 35, 36].map(&mut step));
+    let before = runtime.metrics().compiles;
+    runtime.enter(|| (33..=48).for_each(&mut step));
+    let notes = runtime.recompiles().pop().unwrap().loops;
+    assert!(notes.iter().any(|note| note.contains("one part of a map")), "{notes:#?}");
+    assert_eq!(runtime.metrics().compiles, before);
+}
+
+#[test]
 fn a_lone_survivor_does_not_keep_its_stack() {
     on_two_devices(|runtime| {
         let (mut members, optimizer) = trained_ensemble(200);
@@ -151,6 +171,23 @@ fn the_report_says_what_was_rolled_and_why_a_loop_was_not() {
     let [narrow, wide] = [4, 200].map(report);
     assert!(narrow.contains("rolling.rs") && narrow.contains("was rolled as a scan: over"), "{narrow}");
     assert!(wide.contains("was not rolled: over") && wide.contains("a step otherwise"), "{wide}");
+}
+
+#[test]
+fn gradients_that_are_added_up_do_not_hold_every_batchs_activations() {
+    on_xla(|runtime| {
+        let mut model = mlp(&[16; 25]);
+        let batches = wave(0.0, &[32, 4096, 16]);
+        let mut total = Gradients::default();
+        for number in 0..32 {
+            total += value_and_grad(&mut model, |model| forward(model, &batches.i(number)).mean(..)).1;
+        }
+        mark_step().unwrap();
+        // Each layer keeps 256 KiB for each batch, which is 200 MB in all.
+        let metrics = runtime.metrics();
+        assert!(metrics.peak_bytes - metrics.live_bytes <= Target::CPU.max_batch_bytes(), "{metrics}");
+        assert_eq!(total.iter().count(), 48);
+    });
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn summed_losses(members: &mut impl AsRef<[Mlp]>) -> Tensor {
 #[test]
 fn an_ensemble_of_any_size_is_a_few_programs() {
     for count in [30, 100, 997] {
-        assert_compiles_at_most(&cut_of(members(count, |_| 0), false, summed_losses), 6, 1_000);
+        assert_compiles_at_most(&cut_of(members(count, |_| 0), false, summed_losses), 5, 1_000);
     }
 }
 
@@ -67,7 +67,7 @@ fn members_may_be_joined_by_a_stack_an_average_or_clipping() {
         let averaged = |all: &mut Vec<Mlp>| cross_entropy(&all.iter().map(|one| forward(one, &x)).sum(), &y);
         assert_compiles_at_most(&cut_of(ensemble(), false, stacked), 8, 1_500);
         assert_compiles_at_most(&cut_of(ensemble(), false, averaged), 10, 1_500);
-        assert_compiles_at_most(&cut_of(ensemble(), true, summed_losses), 12, 3_500);
+        assert_compiles_at_most(&cut_of(ensemble(), true, summed_losses), 12, 1_600);
     }
 }
 
@@ -75,8 +75,8 @@ fn members_may_be_joined_by_a_stack_an_average_or_clipping() {
 fn kinds_of_member_may_be_interleaved_in_any_order() {
     let scattered = |i: usize| xxhash_rust::xxh3::xxh3_64(&i.to_le_bytes()) as usize % 3;
     assert_compiles_at_most(&cut_of(members(499, |i| i % 3), false, summed_losses), 10, 2_000);
-    assert_compiles_at_most(&cut_of(members(499, scattered), false, summed_losses), 12, 3_000);
-    assert_compiles_at_most(&cut_of(members(499, scattered), true, summed_losses), 52, 4_500);
+    assert_compiles_at_most(&cut_of(members(499, scattered), false, summed_losses), 10, 3_000);
+    assert_compiles_at_most(&cut_of(members(499, scattered), true, summed_losses), 56, 3_000);
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn members_may_be_recorded_layer_by_layer() {
             .map(|(member, hidden)| cross_entropy(&member[1].forward(&hidden), &y))
             .sum()
     });
-    assert_compiles_at_most(&cut, 9, 1_200);
+    assert_compiles_at_most(&cut, 7, 1_200);
 }
 
 fn rollout(layer: &Linear, features: &Tensor) -> Tensor {

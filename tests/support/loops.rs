@@ -4,7 +4,7 @@ use arbitrary::Unstructured;
 use markstep::internals::{Target, with_target};
 use markstep::{BackendKind, DType, RewriteLevel, Tensor, mark_step, value_and_grad};
 
-use super::properties::{runtime, with_dear_compiles};
+use super::properties::{runtime, with_slow_compiles};
 
 const MEMBERS: usize = 48;
 /// Every value has this shape.
@@ -215,16 +215,12 @@ pub fn rolled_equals_unrolled_on(backend: BackendKind, bytes: &[u8]) -> bool {
         assert_eq!(expected.iter().zip(&actual).find(differs), None, "{loops:?} with {meddlings:?}");
         let metrics = rolling.metrics();
         assert!(metrics.max_segment_inputs.max(metrics.max_segment_outputs) <= limit, "{metrics}");
-        println!(
-            "ZZ {}",
-            rolling.recompiles().iter().flat_map(|it| &it.loops).any(|note| note.contains("one part"))
-        );
         rolling.recompiles().iter().flat_map(|it| &it.loops).any(|note| note.contains("was rolled"))
     };
-    let is_rolled = is_rolled_on(with_dear_compiles);
+    let is_rolled = is_rolled_on(with_slow_compiles);
     if is_rolled {
         // In so little memory, a map runs in parts.
-        is_rolled_on(|target| Target { max_scratch_bytes: 3_000, ..with_dear_compiles(target) });
+        is_rolled_on(|target| Target { max_scratch_bytes: 3_000, ..with_slow_compiles(target) });
     }
     is_rolled
 }

@@ -150,7 +150,7 @@ pub fn fused_equals_original(bytes: &[u8]) -> bool {
 }
 
 /// A target on which even the smallest repeats are worth rolling, or cutting out.
-pub fn with_dear_compiles(mut target: Target) -> Target {
+pub fn with_slow_compiles(mut target: Target) -> Target {
     target.rates.compile_op_ns *= 1_000;
     target.rates.launch_ns *= 100;
     target
@@ -158,7 +158,7 @@ pub fn with_dear_compiles(mut target: Target) -> Target {
 
 /// The step's segments on such a CPU, with nothing rewritten.
 pub fn cut(mut step: Step, parameter_limit: usize) -> Cut {
-    let target = Target { parameter_limit, ..with_dear_compiles(Target::CPU.with_kernels()) };
+    let target = Target { parameter_limit, ..with_slow_compiles(Target::CPU.with_kernels()) };
     Pipeline::new(&target, RewriteLevel::Off).on_step(&mut step)
 }
 
@@ -172,7 +172,7 @@ fn assert_cut_equals_uncut(program: &Program, limit: usize) {
         );
     }
     let runtime = runtime(BackendKind::Interpreter, |config| {
-        *config = with_target(config.clone(), with_dear_compiles);
+        *config = with_target(config.clone(), with_slow_compiles);
         (config.parameter_limit, config.rewrite) = (limit, RewriteLevel::Off)
     });
     assert_outputs(program, &program.run(&runtime), Match::Bits);

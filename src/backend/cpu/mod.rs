@@ -9,6 +9,7 @@ pub mod tuning;
 use std::sync::LazyLock;
 
 use crate::target::Target;
+use crate::target::kernel::Unit;
 
 /// Its memory is the physical memory, or a container's share of that, and the swap together.
 pub fn target() -> Target {
@@ -20,5 +21,6 @@ pub fn target() -> Target {
         let physical = system.cgroup_limits().map_or(machine, |limits| limits.total_memory);
         usize::try_from(physical + system.total_swap()).ok()
     });
-    Target { memory_bytes: *BYTES, ..Target::CPU }
+    let has_avx512 = kernels::Available::up_to(Unit::Avx512 as usize).unit() == Unit::Avx512;
+    Target { memory_bytes: *BYTES, ..if has_avx512 { Target::CPU.with_avx512() } else { Target::CPU } }
 }

@@ -81,23 +81,21 @@ impl Buffer {
         let (client, memory) = (lent.client, lent.memory()?);
         let lender = Box::into_raw(Box::new(source)).cast();
         // SAFETY: the lender keeps the memory as it is until the last run that reads the view has ended.
-        unsafe { Buffer::view(client, memory, ty, device, Some((give_back, lender))) }
+        unsafe { Buffer::view(client, memory, ty, device, (give_back, lender)) }
     }
 
-    /// `release` is called, with its argument, once the plugin is done with the memory.
+    /// `callback` is called, with its argument, once the plugin is done with the memory.
     ///
     /// # Safety
     /// Until then, `memory` must be aligned as the plugin's own is, and hold a row-major `ty` that does not change.
-    pub unsafe fn view(
+    unsafe fn view(
         client: &'static Client,
         memory: *const u8,
         ty: &Type,
         device: usize,
-        release: Option<(unsafe extern "C" fn(Handle, Handle), Handle)>,
+        (callback, argument): (unsafe extern "C" fn(Handle, Handle), Handle),
     ) -> Result<Buffer, Failure> {
-        // The header lets the callback be null, but the CPU plugin calls it regardless.
-        extern "C" fn ignore(_: Handle, _: Handle) {}
-        let (dims, (callback, argument)) = (dims(ty), release.unwrap_or((ignore, std::ptr::null_mut())));
+        let dims = dims(ty);
         let arguments = sys::ClientCreateView {
             client: client.handle,
             device_buffer_ptr: memory.cast_mut().cast(),

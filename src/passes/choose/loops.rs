@@ -27,8 +27,8 @@ pub struct Iteration {
     pub carrying_ns: u64,
     /// How many rows it takes and gives.
     pub rows: usize,
-    /// Its share of the largest value, once hoisted.
-    pub largest_bytes: usize,
+    /// How much more the loop holds once it is hoisted, than one iteration does.
+    pub batching_bytes: usize,
 }
 
 /// Why a loop is not rolled.
@@ -41,7 +41,7 @@ pub enum Reason {
     PastLimits,
     Collectives,
     Memory,
-    Dearer(Estimates),
+    Slower(Estimates),
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +82,7 @@ impl Chooser<'_> {
             return Verdict::Leave(Reason::Short);
         }
         if self.total(estimates.rolled) > self.total(estimates.unrolled) {
-            return Verdict::Leave(Reason::Dearer(estimates));
+            return Verdict::Leave(Reason::Slower(estimates));
         }
         self.against_memory(group).unwrap_or(Verdict::Roll(estimates))
     }
@@ -96,8 +96,8 @@ impl Chooser<'_> {
             |buffers: usize| run_ns.saturating_add(rates.buffer_ns * buffers as u64).saturating_mul(count);
         let inline =
             Cost { compile_ns: rates.compile_op_ns * ops as u64 * count, run_ns: running(trial.own_inputs) };
-        let programs =
-            self.as_programs(ops, count, carrying_ns).1 + Cost { compile_ns: 0, run_ns: running(rows) };
+        let programs = self.as_programs(ops, &[trial.of.count], 1, carrying_ns).1
+            + Cost { compile_ns: 0, run_ns: running(rows) };
         std::cmp::min_by_key(inline, programs, |&it| self.total(it))
     }
 
@@ -107,17 +107,18 @@ impl Chooser<'_> {
         let shortest = maps().map(|it| it.of.count).min()?;
         // A chain holds its stacks in any form.
         let has_chain = group.iter().any(|it| !it.of.is_map);
-        let stacked = maps().filter(|_| !has_chain).map(|it| it.stacked_bytes.saturating_mul(it.of.count));
-        // An op holds its operand and its result.
-        let working = maps().map(|it| it.iteration.largest_bytes.saturating_mul(2 * it.of.count)).max()?;
-        let parts = stacked.fold(working, usize::saturating_add).div_ceil(self.target.max_batch_bytes());
-        let width = shortest / parts.max(1);
+        let stacks = maps().filter(|_| !has_chain).map(|it| it.stacked_bytes.saturating_mul(it.of.count));
+        let stacked = stacks.fold(0, usize::saturating_add);
+        let held = stacked.saturating_add(maps().map(|it| it.iteration.batching_bytes).max()?);
+        let most = self.target.max_batch_bytes();
+        // Sizes that differ a little should not divide it differently, since its stacks would then be gathered again.
+        let parts = held.div_ceil(most).next_power_of_two();
+        let is_divisible =
+            !has_chain && shortest / parts >= MIN_ITERATIONS && maps().all(|it| it.of.count % shortest == 0);
         match parts {
-            0 | 1 => None,
-            _ if has_chain => Some(Verdict::Serialize),
-            _ if width >= MIN_ITERATIONS && maps().all(|it| it.of.count % shortest == 0) => {
-                Some(Verdict::Divide { rows: shortest, parts })
-            }
+            1 => None,
+            _ if is_divisible => Some(Verdict::Divide { rows: shortest, parts }),
+            _ if stacked <= most => Some(Verdict::Serialize),
             _ => Some(Verdict::Leave(Reason::Memory)),
         }
     }
@@ -133,7 +134,7 @@ impl fmt::Display for Estimates {
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Reason::Dearer(estimates) => return estimates.fmt(f),
+            Reason::Slower(estimates) => return estimates.fmt(f),
             Reason::Short => "it is short",
             Reason::Irregular => {
                 "its iterations are not wired alike, or read further back than the one before"

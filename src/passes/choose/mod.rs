@@ -1,4 +1,4 @@
-//! Chooses what becomes of each repeat, by the target's [cost model](crate::target::cost) and one horizon.
+//! Chooses what becomes of each repeat, by the target's [cost model](crate::target::cost), over the times that a step is taken to run.
 //!
 //! | Form | Compiles | Costs, at each step |
 //! |---|---|---|
@@ -71,7 +71,7 @@ pub struct Chooser<'a> {
 impl<'a> Chooser<'a> {
     pub fn new(step: &Graph, target: &'a Target) -> Chooser<'a> {
         let step_ns = cost::of_graph(target, step).saturating_add(RECORDING_NS * step.len() as u64);
-        // Those who run longer steps run fewer of them, but for longer in all.
+        // Longer steps are run fewer times, but for longer in all.
         let steps = target.rates.horizon_steps as f64 / (step_ns.max(1) as f64 / 1e6).sqrt();
         Chooser { target, steps: steps.ceil() as u64 }
     }
@@ -89,16 +89,21 @@ impl<'a> Chooser<'a> {
         2 * self.target.rates.buffer_ns + cost::of_pass(self.target, &written.ty).min(1 << 40)
     }
 
-    /// The best number of neighbouring occurrences for one program to hold, and what that costs beyond their own work.
-    fn as_programs(&self, ops: usize, count: u64, boundary_ns: u64) -> (usize, Cost) {
-        let cost = |batch: usize| Cost {
-            compile_ns: cost::of_compiling(self.target, batch * ops),
-            run_ns: (count / batch as u64).saturating_mul(self.target.rates.launch_ns + boundary_ns),
+    /// The best number of neighbouring occurrences for one program to hold, and what they then cost beyond their own work. They come in
+    /// `runs` of these lengths, `times` times in a step. What is left over of a run goes one at a time.
+    fn as_programs(&self, ops: usize, runs: &[usize], times: u64, boundary_ns: u64) -> (usize, Cost) {
+        let cost = |batch: usize| {
+            let batches: usize = runs.iter().map(|run| run / batch).sum();
+            let singles: usize = runs.iter().map(|run| run % batch).sum();
+            let of_singles = if singles > 0 { cost::of_compiling(self.target, ops) } else { 0 };
+            let launches = times * (batches + singles) as u64;
+            Cost {
+                compile_ns: cost::of_compiling(self.target, batch * ops) + of_singles,
+                run_ns: launches.saturating_mul(self.target.rates.launch_ns + boundary_ns),
+            }
         };
         // A power of two divides the counts that people choose.
-        let batches = std::iter::successors(Some(1), |batch| Some(2 * batch));
-        let batches = batches
-            .take_while(|&batch| batch == 1 || (batch * ops.max(1) <= QUICK_OPS && batch as u64 <= count));
+        let batches = (0..=(QUICK_OPS / ops.max(1)).max(1).ilog2()).map(|power| 1 << power);
         let batch = batches.min_by_key(|&batch| self.total(cost(batch))).unwrap_or(1);
         (batch, cost(batch))
     }

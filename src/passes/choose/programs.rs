@@ -134,7 +134,8 @@ impl Cutter<'_> {
         let Repeat { len, ref starts, crossing } = *repeat;
         let typical = starts[starts.len() / 2]..starts[starts.len() / 2] + len;
         let (ops, count) = (self.ops(&typical), times * starts.len() as u64);
-        let (batch, cost) = self.chooser.as_programs(ops, count, crossing);
+        let runs = Vec::from_iter(starts.chunk_by(|a, b| a + len == *b).map(<[usize]>::len));
+        let (batch, cost) = self.chooser.as_programs(ops, &runs, times, crossing);
         let inline =
             Cost { compile_ns: cost::of_compiling(self.chooser.target, ops * starts.len()), run_ns: 0 };
         if self.chooser.total(cost) > self.chooser.total(inline) {

@@ -83,7 +83,7 @@ fn everything(it: &mut OpenScan) -> Option<Vec<Id>> {
 }
 
 /// The bytes of the node's largest value. A batched call loses its kernel, and so holds those of its body too.
-pub fn largest_held(node: &Node) -> usize {
+fn largest_held(node: &Node) -> usize {
     match &node.op {
         Op::Call(function) => function.body.iter().map(|(_, node)| largest_held(node)).max().unwrap_or(0),
         op if op.is_view() => 0,

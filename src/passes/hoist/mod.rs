@@ -5,7 +5,6 @@ mod ahead;
 mod behind;
 mod scan;
 
-pub use ahead::largest_held;
 use rustc_hash::FxHashMap;
 use scan::OpenScan;
 

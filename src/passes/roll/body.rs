@@ -1,4 +1,4 @@
-//! One iteration of a repeat, as the body of a scan.
+//! One iteration of a loop, as the body of a scan.
 
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
@@ -41,21 +41,21 @@ pub fn is_scalars(listing: &Listing, column: &[Id]) -> bool {
 
 impl Body {
     /// `totals` lists the values that each total adds up.
-    pub fn of(listing: &Listing, repeat: &Loop, totals: &[Vec<Local>]) -> Body {
-        let (old, first) = (listing.graph, repeat.leaves(listing, 0));
+    pub fn of(listing: &Listing, rolled: &Loop, totals: &[Vec<Local>]) -> Body {
+        let (old, first) = (listing.graph, rolled.leaves(listing, 0));
         let (mut carries, mut columns, mut shared) = (IndexSet::new(), IndexSet::new(), IndexSet::new());
         let argument = |(number, (&source, &leaf)): (usize, (&Source, &Id))| match source {
             Source::Own(local) => Argument::Own(local),
             Source::Carried(local) => Argument::Carry(carries.insert_full((local, leaf)).0),
-            Source::Varying => Argument::Column(columns.insert_full(repeat.column(listing, number)).0),
+            Source::Varying => Argument::Column(columns.insert_full(rolled.column(listing, number)).0),
             Source::Shared if matches!(old[leaf].op, Op::Constant(..) | Op::Iota(..)) => {
                 Argument::Constant(leaf)
             }
             Source::Shared => Argument::Shared(shared.insert_full(leaf).0),
         };
-        let arguments = Vec::from_iter(repeat.sources.iter().zip(first).enumerate().map(argument));
+        let arguments = Vec::from_iter(rolled.sources.iter().zip(first).enumerate().map(argument));
 
-        let statements = &listing.statements[repeat.iteration(0)];
+        let statements = &listing.statements[rolled.iteration(0)];
         let type_of = |local: &Local| {
             let node = &old[statements[local.statement]];
             node.op.result_type(local.result).unwrap_or_else(|| node.ty.clone())

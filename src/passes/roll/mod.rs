@@ -2,12 +2,13 @@
 //!
 //! Each loop that the [outliner](super::outline) finds becomes the [`body`] of a scan. What one loop hands to another, such as a forward
 //! pass to its backward pass, becomes one of the [`stacks`], and so do the step's own inputs and outputs, which are then stored that way
-//! ([`rebuild`], [`layout`]). The result is measured ([`trials`]), and built again without the loops that are not [chosen](super::choose).
+//! ([`rebuild`], [`layout`]). The result is measured ([`trials`], [`memory`]), and built again without the loops that are not [chosen](super::choose).
 //!
 //! A loop whose iterations are independent is a [map](crate::ir::Function::MAP), which hoisting later turns into batched ops.
 
 mod body;
 mod layout;
+mod memory;
 mod rebuild;
 mod stacks;
 mod trials;
@@ -16,6 +17,7 @@ use std::cmp::Reverse;
 
 pub use layout::Layout;
 use rebuild::{Rebuilt, rebuild};
+use trials::Measures;
 
 use super::choose::loops::{Reason, Verdict};
 use super::choose::{Chooser, Notes, QUICK_OPS};
@@ -30,7 +32,7 @@ use crate::types::Site;
 /// How deeply loops may nest.
 const MAX_LEVELS: usize = 4;
 /// How often the verdicts on some loops may change those on others.
-const MAX_ATTEMPTS: usize = 8;
+const MAX_ATTEMPTS: usize = 12;
 
 /// A step with scans for its loops. What it leaves unread needs pruning.
 pub struct Rolled {
@@ -54,7 +56,14 @@ pub fn roll(step: &Graph, sites: &PerNode<Site>, target: &Target, notes: &mut No
         let (graph, sites) = rolled.as_ref().map_or((step, sites), |it| (&it.graph, &it.sites));
         let listing = Listing::new(graph);
         let found = loops::find(&listing);
-        let mut roller = Roller { listing: &listing, sites, chooser, taken: Vec::new(), left: Vec::new() };
+        let mut roller = Roller {
+            listing: &listing,
+            sites,
+            chooser,
+            measures: Measures::default(),
+            taken: Vec::new(),
+            left: Vec::new(),
+        };
         let needs_no_storage = found.loops.iter().filter(|it| it.varying_inputs(&listing).is_empty());
         let inner =
             if level < MAX_LEVELS { roller.roll(needs_no_storage.cloned().collect(), false) } else { None };
@@ -85,6 +94,7 @@ struct Roller<'a> {
     listing: &'a Listing<'a>,
     sites: &'a PerNode<Site>,
     chooser: Chooser<'a>,
+    measures: Measures,
     /// Notes on the loops that were rolled, and on the long ones that were not.
     taken: Vec<String>,
     left: Vec<String>,
@@ -153,8 +163,8 @@ impl Roller<'_> {
     }
 
     /// Without a loop that it shares stacks with, another may fail next time.
-    fn verdicts(&self, loops: &[Loop], rebuilt: &Rebuilt) -> Vec<Verdict> {
-        let trials = trials::trials(self.listing, loops, rebuilt, self.chooser);
+    fn verdicts(&mut self, loops: &[Loop], rebuilt: &Rebuilt) -> Vec<Verdict> {
+        let trials = trials::trials(self.listing, loops, rebuilt, self.chooser, &mut self.measures);
         let mut verdicts = vec![Verdict::Leave(Reason::Short); loops.len()];
         for numbers in trials::groups(rebuilt) {
             let group = Vec::from_iter(numbers.iter().map(|&number| &trials[number]));

@@ -1,4 +1,4 @@
-//! Writes the step again, with a scan for each of the given repeats.
+//! Writes the step again, with a scan for each of the given loops.
 
 use std::cmp::Reverse;
 
@@ -26,8 +26,8 @@ pub struct Rebuilt<'a> {
     pub outputs: Vec<(usize, Option<usize>)>,
 }
 
-/// `repeats` are in order and do not overlap. Fails with the number of one whose body nests functions too deeply.
-pub fn rebuild<'a>(listing: &'a Listing, repeats: &'a [Loop], may_store: bool) -> Result<Rebuilt<'a>, usize> {
+/// `loops` are in order and do not overlap. Fails with the number of one whose body nests functions too deeply.
+pub fn rebuild<'a>(listing: &'a Listing, loops: &'a [Loop], may_store: bool) -> Result<Rebuilt<'a>, usize> {
     let rebuilt = Rebuilt {
         new: Stacks::new(listing),
         columns: Vec::new(),
@@ -38,9 +38,9 @@ pub fn rebuild<'a>(listing: &'a Listing, repeats: &'a [Loop], may_store: bool) -
     };
     let mut builder = Builder {
         listing,
-        repeats,
+        loops,
         rebuilt,
-        totals: vec![IndexMap::new(); repeats.len()],
+        totals: vec![IndexMap::new(); loops.len()],
         absorbed: FxHashSet::default(),
         owed: FxHashMap::default(),
         additions: &listing.sums.additions,
@@ -53,7 +53,7 @@ pub fn rebuild<'a>(listing: &'a Listing, repeats: &'a [Loop], may_store: bool) -
     let mut position = 0;
     while let Some(&statement) = listing.statements.get(position) {
         builder.add_until(listing.sums.due_at(statement));
-        position = match builder.repeat_at(position) {
+        position = match builder.loop_at(position) {
             Some(number) => builder.push_scan(number).ok_or(number)?,
             None => {
                 builder.push_statement(statement);
@@ -69,7 +69,7 @@ pub fn rebuild<'a>(listing: &'a Listing, repeats: &'a [Loop], may_store: bool) -
 
 struct Builder<'a> {
     listing: &'a Listing<'a>,
-    repeats: &'a [Loop],
+    loops: &'a [Loop],
     rebuilt: Rebuilt<'a>,
     /// For each loop, the totals that it adds to, each with what an iteration adds.
     totals: Vec<IndexMap<Id, Vec<Local>>>,
@@ -82,23 +82,23 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    fn repeat_at(&self, position: usize) -> Option<usize> {
-        let number = self.repeats.partition_point(|repeat| repeat.positions().end <= position);
-        self.repeats.get(number).is_some_and(|repeat| repeat.start <= position).then_some(number)
+    fn loop_at(&self, position: usize) -> Option<usize> {
+        let number = self.loops.partition_point(|rolled| rolled.positions().end <= position);
+        self.loops.get(number).is_some_and(|rolled| rolled.start <= position).then_some(number)
     }
 
-    fn repeat_of(&self, value: Id) -> Option<usize> {
-        self.repeat_at(self.listing.position(value)?)
+    fn loop_of(&self, value: Id) -> Option<usize> {
+        self.loop_at(self.listing.position(value)?)
     }
 
     /// A loop that reads its stacks from the end, as a backward pass does, runs in reverse so that none need be flipped.
     fn choose_directions(&mut self) {
-        for repeat in self.repeats {
-            let [this, next] = [0, 1].map(|later| repeat.leaves(self.listing, repeat.count / 2 + later));
-            let stored = repeat.varying().filter(|&leaf| !self.listing.flow.is_copied(this[leaf]));
+        for rolled in self.loops {
+            let [this, next] = [0, 1].map(|later| rolled.leaves(self.listing, rolled.count / 2 + later));
+            let stored = rolled.varying().filter(|&leaf| !self.listing.flow.is_copied(this[leaf]));
             let descends = |leaf: usize| {
                 (this[leaf] > next[leaf])
-                    != self.repeat_of(this[leaf]).is_some_and(|it| self.rebuilt.is_reversed[it])
+                    != self.loop_of(this[leaf]).is_some_and(|it| self.rebuilt.is_reversed[it])
             };
             let votes: isize = stored.map(|leaf| if descends(leaf) { 1 } else { -1 }).sum();
             self.rebuilt.is_reversed.push(votes > 0);
@@ -115,20 +115,20 @@ impl Builder<'_> {
     /// A total that takes the same value from every iteration of a loop is added up by the loop.
     fn absorb_terms(&mut self) {
         for &(total, _) in self.additions.iter().filter(|(addition, total)| addition == total) {
-            if self.repeat_of(total).is_some() {
+            if self.loop_of(total).is_some() {
                 continue;
             }
             let mut groups = IndexMap::<(usize, Local), Vec<Id>>::new();
             for &term in self.listing.operands(total) {
-                if let Some(number) = self.repeat_of(term)
-                    && let Some((_, local)) = self.repeats[number].locate(self.listing, term)
+                if let Some(number) = self.loop_of(term)
+                    && let Some((_, local)) = self.loops[number].locate(self.listing, term)
                 {
                     groups.entry((number, local)).or_default().push(term);
                 }
             }
             for ((number, local), terms) in groups {
                 let distinct = FxHashSet::from_iter(terms.iter().map(|&term| self.listing.position(term)));
-                if [terms.len(), distinct.len()] == [self.repeats[number].count; 2] {
+                if [terms.len(), distinct.len()] == [self.loops[number].count; 2] {
                     self.totals[number].entry(total).or_default().push(local);
                     self.absorbed.extend(terms.into_iter().map(|term| (total, term)));
                 }
@@ -138,11 +138,11 @@ impl Builder<'_> {
 
     /// The longest columns go first, so that the others are slices of them.
     fn stack_inputs(&mut self) {
-        let (listing, mut numbers) = (self.listing, Vec::from_iter(0..self.repeats.len()));
-        numbers.sort_by_key(|&number| Reverse(self.repeats[number].count));
+        let (listing, mut numbers) = (self.listing, Vec::from_iter(0..self.loops.len()));
+        numbers.sort_by_key(|&number| Reverse(self.loops[number].count));
         for number in numbers {
-            for leaf in self.repeats[number].varying() {
-                let column = self.in_row_order(number, self.repeats[number].column(listing, leaf));
+            for leaf in self.loops[number].varying() {
+                let column = self.in_row_order(number, self.loops[number].column(listing, leaf));
                 let new = &mut self.rebuilt.new;
                 let free = column.into_iter().filter_map(|id| match listing.graph[id].op {
                     Op::Input(input, _) if new.rows[id].is_none() => Some((id, input)),
@@ -170,7 +170,7 @@ impl Builder<'_> {
             && *addition < end
         {
             self.additions = rest;
-            if self.repeat_of(*total).is_some() {
+            if self.loop_of(*total).is_some() {
                 continue;
             }
             let operands = &self.listing.graph[*addition].operands;
@@ -195,13 +195,13 @@ impl Builder<'_> {
 
     /// Gives the position after the loop.
     fn push_scan(&mut self, number: usize) -> Option<usize> {
-        let (listing, repeat, reverse) =
-            (self.listing, &self.repeats[number], self.rebuilt.is_reversed[number]);
+        let (listing, rolled, reverse) =
+            (self.listing, &self.loops[number], self.rebuilt.is_reversed[number]);
         let totals = std::mem::take(&mut self.totals[number]);
         let Body { graph, carries, columns, shared, first_results } =
-            Body::of(listing, repeat, &Vec::from_iter(totals.values().cloned()));
+            Body::of(listing, rolled, &Vec::from_iter(totals.values().cloned()));
         let scan = Scan {
-            length: repeat.count,
+            length: rolled.count,
             carries: carries.len() + totals.len(),
             stacks: columns.len(),
             reverse,
@@ -221,7 +221,7 @@ impl Builder<'_> {
             }
             _ => new.value(leaf),
         }));
-        let body = Function::new(if repeat.is_map { Function::MAP } else { "loop" }, graph, None).ok()?;
+        let body = Function::new(if rolled.is_map { Function::MAP } else { "loop" }, graph, None).ok()?;
         let results = new.graph.push_results(Op::Scan(body, scan), &operands);
 
         for (&total, &sum) in totals.keys().zip(&results[carries.len()..]) {
@@ -229,14 +229,14 @@ impl Builder<'_> {
         }
         let stacks = Vec::from_iter(results[scan.carries..].iter().map(|&id| new.add(id, number)));
         let last: FxHashMap<Local, Id> = carries.iter().map(|carry| carry.0).zip(results).collect();
-        for &value in listing.statements[repeat.positions()].iter().flat_map(|it| listing.flow.values(it)) {
-            let (iteration, local) = repeat.locate(listing, value)?;
-            let index = if reverse { repeat.count - 1 - iteration } else { iteration };
+        for &value in listing.statements[rolled.positions()].iter().flat_map(|it| listing.flow.values(it)) {
+            let (iteration, local) = rolled.locate(listing, value)?;
+            let index = if reverse { rolled.count - 1 - iteration } else { iteration };
             new.rows[value] =
                 Some(Row { stack: stacks[first_results[local.statement] + local.result], index });
-            new.values[value] = last.get(&local).copied().filter(|_| iteration + 1 == repeat.count);
+            new.values[value] = last.get(&local).copied().filter(|_| iteration + 1 == rolled.count);
         }
-        Some(repeat.positions().end)
+        Some(rolled.positions().end)
     }
 
     fn push_column(&mut self, number: usize, column: Vec<Id>) -> Id {

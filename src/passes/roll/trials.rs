@@ -5,11 +5,12 @@ use std::sync::Arc;
 use petgraph::unionfind::UnionFind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::memory::{peak_bytes, rounded_bytes};
 use super::rebuild::Rebuilt;
 use crate::ir::{EntityRef, Function, Graph, Op, Scan};
 use crate::passes::choose::loops::{Iteration, Reason, Trial};
 use crate::passes::choose::{Chooser, Cost};
-use crate::passes::hoist::{hoist, largest_held};
+use crate::passes::hoist::hoist;
 use crate::passes::outline::listing::Listing;
 use crate::passes::outline::wiring::Loop;
 use crate::passes::rewrite::{RewriteLevel, rewrite};
@@ -19,6 +20,9 @@ use crate::types::Type;
 
 /// A row that is read singly has its offset compiled in, so its reader is unlike every other.
 const MAX_SINGLE_ROWS: usize = 32;
+
+/// Of each scan that has been tried: one iteration, and all of it.
+pub type Measures = FxHashMap<Op, (Iteration, Cost)>;
 
 /// Whether its stacks can exist at all.
 pub fn is_within_limits(listing: &Listing, it: &Loop) -> bool {
@@ -52,6 +56,7 @@ pub fn trials<'a>(
     loops: &'a [Loop],
     rebuilt: &Rebuilt,
     chooser: Chooser,
+    known: &mut Measures,
 ) -> Vec<Trial<'a>> {
     let target = chooser.target;
     let new = &rebuilt.new;
@@ -69,7 +74,7 @@ pub fn trials<'a>(
     for stack in new.stacks[rebuilt.stacked_inputs.len()..].iter().filter(|it| it.rows_read > 0) {
         if !is_output.contains(&stack.id) {
             let trial = &mut trials[stack.owner];
-            trial.stacked_bytes = trial.stacked_bytes.saturating_add(new.ty(stack).row().bytes());
+            trial.stacked_bytes = trial.stacked_bytes.saturating_add(rounded_bytes(&new.ty(stack).row()));
         }
     }
     for stack in new.stacks.iter().filter(|stack| stack.rows_read > 0) {
@@ -91,13 +96,12 @@ pub fn trials<'a>(
     let (graph, kept) = prune(&new.graph);
     let first_statements = loops.iter().map(|it| listing.statements[it.start]);
     let numbers: FxHashMap<_, usize> = first_statements.zip(0..).collect();
-    let mut known = FxHashMap::<&Op, (Iteration, Cost)>::default();
     for (id, node) in graph.iter() {
         let Some(&number) = numbers.get(&new.origins[kept[id].index()]) else { continue };
         let trial = &mut trials[number];
         let own = if let Op::Scan(body, scan) = &node.op {
             let measure = || measure(body, *scan, &graph.types_of(&node.operands), chooser);
-            let (iteration, rolled) = *known.entry(&node.op).or_insert_with(measure);
+            let (iteration, rolled) = *known.entry(node.op.clone()).or_insert_with(measure);
             trial.iteration = iteration;
             rolled
         } else {
@@ -109,7 +113,6 @@ pub fn trials<'a>(
     trials
 }
 
-/// One iteration of a scan, and all of it.
 fn measure(function: &Arc<Function>, scan: Scan, operands: &[&Type], chooser: Chooser) -> (Iteration, Cost) {
     let (target, body) = (chooser.target, &function.body);
     let mut alone = Graph::default();
@@ -118,13 +121,12 @@ fn measure(function: &Arc<Function>, scan: Scan, operands: &[&Type], chooser: Ch
     // Batched ops may have a far cheaper form, as the norms of many outer products do.
     let [once, all] = [body, &alone].map(|it| rewrite(&hoist(it, target), RewriteLevel::Default, target).0);
     let ops = |graph: &Graph| graph.iter().map(|(_, node)| cost::ops(&node.op)).sum::<usize>();
-    let computed = all.iter().filter(|(_, node)| !matches!(node.op, Op::Input(..)));
     let iteration = Iteration {
         ops: ops(&once),
         run_ns: cost::of_graph(target, &once),
         carrying_ns: body.outputs[..scan.carries].iter().map(|&it| chooser.handing_over(body, it)).sum(),
         rows: scan.stacks + body.outputs.len() - scan.carries,
-        largest_bytes: computed.map(|(_, node)| largest_held(node)).max().unwrap_or(0) / scan.length,
+        batching_bytes: peak_bytes(&all, target).saturating_sub(peak_bytes(&once, target)),
     };
     let compile_ns = target.rates.compile_op_ns * ops(&all) as u64;
     (iteration, Cost { compile_ns, run_ns: cost::of_graph(target, &all) })

@@ -47,7 +47,7 @@ pub struct Metrics {
     pub lower_time: Duration,
     /// Time spent compiling and loading programs, summed over the threads that do so.
     pub compile_time: Duration,
-    /// Time spent queueing segments and running loops, on any thread, and waiting whenever the queue is full.
+    /// Time spent queueing segments, on any thread, and waiting whenever the queue is full.
     pub launch_time: Duration,
 }
 

@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::matrix::{Address, Matrix, Runs, Scattered, sum_of_products};
+use super::matrix::{Address, Matrix, Scattered};
+use super::multiply::{Runs, sum_of_products};
 use super::pool::{Pool, part, parts_for};
 use crate::target::kernel::Convolution;
 

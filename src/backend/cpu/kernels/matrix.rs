@@ -2,16 +2,6 @@
 
 use std::ops::Range;
 
-use super::panels;
-use crate::hlo::MAX_RUN;
-
-/// The elements in a cache line.
-const LINE: usize = 16;
-/// Fewer rows than this would leave a vector partly empty.
-const MIN_TRANSPOSED_ROWS: usize = 8;
-/// A result is transposed only while it fits in a core's cache.
-const MAX_TRANSPOSED_ELEMENTS: usize = 1 << 16;
-
 /// An element of an array that the threads of one kernel share. They write only to different elements.
 #[derive(Clone, Copy)]
 pub struct Address(pub *mut f32);
@@ -43,117 +33,6 @@ impl Matrix {
     pub fn transposed(self) -> Matrix {
         Matrix { strides: [self.strides[1], self.strides[0]], ..self }
     }
-}
-
-/// Sets `c` to the sum of `a @ b` over `parts`, where `operands` gives `a`, `b` and a depth of at most `depth`. Long
-/// sums are added in halves, so that rounding error grows only with the logarithm of their length.
-///
-/// # Safety
-/// The matrices must have the given sizes, and last until the next call of `operands`. Nothing else may touch `c`
-/// meanwhile.
-pub unsafe fn sum_of_products(
-    [rows, columns, depth]: [usize; 3],
-    c: Matrix,
-    parts: Range<usize>,
-    operands: &mut impl FnMut(usize) -> ([Matrix; 2], usize),
-) {
-    if parts.len() > 1 && parts.len() * depth > MAX_RUN {
-        let (middle, mut buffer) = (parts.start + parts.len() / 2, Vec::with_capacity(rows * columns));
-        let is_by_rows = c.strides[0].abs() >= c.strides[1].abs();
-        let strides = if is_by_rows { [columns as isize, 1] } else { [1, rows as isize] };
-        let second = Matrix { start: Address(buffer.as_mut_ptr()), strides };
-        let ([outer, inner], [total, more]) = match is_by_rows {
-            true => ([rows, columns], [c, second]),
-            false => ([columns, rows], [c.transposed(), second.transposed()]),
-        };
-        // SAFETY: the caller's contract. The buffer has room for a sum, which sets all of it.
-        unsafe {
-            sum_of_products([rows, columns, depth], c, parts.start..middle, operands);
-            sum_of_products([rows, columns, depth], second, middle..parts.end, operands);
-            for i in 0..outer {
-                (0..inner).for_each(|j| *total.at(i, j).start.0 += *more.at(i, j).start.0);
-            }
-        }
-        return;
-    }
-    for part in parts.clone() {
-        let ([a, b], depth) = operands(part);
-        // SAFETY: the caller's contract.
-        unsafe { multiply([rows, columns, depth], [a, b, c], part > parts.start) };
-    }
-}
-
-/// A product's depth, in runs that one total can take.
-#[derive(Clone, Copy)]
-pub struct Runs {
-    depth: usize,
-    pub count: usize,
-    pub len: usize,
-}
-
-impl Runs {
-    pub fn of(depth: usize) -> Runs {
-        let count = depth.div_ceil(MAX_RUN).max(1);
-        let len = depth.div_ceil(count).next_multiple_of(if count > 1 { LINE } else { 1 });
-        Runs { depth, count, len }
-    }
-
-    /// The parts of `a` and `b` that one run multiplies, and its length.
-    pub fn operands(self, [a, b]: [Matrix; 2], run: usize) -> ([Matrix; 2], usize) {
-        let start = run * self.len;
-        ([a.at(0, start), b.at(start, 0)], self.len.min(self.depth - start))
-    }
-}
-
-/// Sets `c` to `a @ b`, or with `adds` adds that to it.
-///
-/// # Safety
-/// The matrices must have the given sizes, and nothing else may touch `c` meanwhile.
-unsafe fn multiply(sizes: [usize; 3], [a, b, c]: [Matrix; 3], adds: bool) {
-    if let Some(unit) = panels::unit_for(sizes, [a, b, c]) {
-        // SAFETY: the caller's contract.
-        return unsafe { panels::multiply(unit, sizes, [a, b, c], adds) };
-    }
-    let [rows, columns, depth] = sizes;
-    // `gemm` copies the operand whose vectors lie along the result's, and slowly if it has to transpose it, as it does
-    // a linear layer's weights. For a small batch it is quicker to transpose the other operand and the result.
-    let transposes = !adds
-        && [b.strides[0], c.strides[1]] == [1; 2]
-        && (MIN_TRANSPOSED_ROWS..columns).contains(&rows)
-        && rows * columns <= MAX_TRANSPOSED_ELEMENTS
-        && (columns - rows) * depth > 2 * rows * columns;
-    if !transposes {
-        // SAFETY: the caller's contract.
-        return unsafe { call_gemm(sizes, [a, b, c], adds) };
-    }
-    let mut buffer = Vec::with_capacity(rows * columns);
-    let transposed = Matrix { start: Address(buffer.as_mut_ptr()), strides: [1, rows as isize] };
-    // SAFETY: the caller's contract. The buffer has room for the product, which sets all of it.
-    unsafe {
-        call_gemm(sizes, [a, b, transposed], false);
-        for first in (0..columns).step_by(LINE) {
-            for row in 0..rows {
-                (first..columns.min(first + LINE))
-                    .for_each(|column| *c.at(row, column).start.0 = *transposed.at(row, column).start.0);
-            }
-        }
-    }
-}
-
-/// # Safety
-/// As for [`multiply`].
-unsafe fn call_gemm([rows, columns, depth]: [usize; 3], [a, b, c]: [Matrix; 3], adds: bool) {
-    let ([a_row, a_column], [b_row, b_column], [c_row, c_column]) = (a.strides, b.strides, c.strides);
-    let (a, b, c, serial) =
-        (a.start.0.cast_const(), b.start.0.cast_const(), c.start.0, gemm::Parallelism::None);
-    // SAFETY: the caller's contract.
-    #[rustfmt::skip]
-    unsafe {
-        gemm::gemm(
-            rows, columns, depth, c, c_column, c_row, adds, a, a_column, a_row, b, b_column, b_row,
-            1.0, 1.0, false, false, false, serial,
-        );
-    };
 }
 
 /// A matrix whose rows may start anywhere.

@@ -7,6 +7,7 @@ mod convolution;
 mod fold;
 mod jacobi;
 mod matrix;
+mod multiply;
 mod panels;
 mod pool;
 mod product;

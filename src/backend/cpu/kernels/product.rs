@@ -1,6 +1,7 @@
 //! Dots, as matrix products inside loops.
 
-use super::matrix::{Address, Matrix, Runs, sum_of_products};
+use super::matrix::{Address, Matrix};
+use super::multiply::{Runs, sum_of_products};
 use super::pool::{Pool, part, parts_for};
 use crate::target::kernel::{Axis, Product};
 
