@@ -219,7 +219,7 @@ impl Runtime {
         let device = whole.device();
         let mut inputs = vec![whole, self.upload(&numbers, device)?];
         inputs.extend(sources);
-        self.launch(Segment { graph, donations: vec![(0, 0)], ..Segment::default() }, &inputs, device)
+        self.launch(Segment { graph, donations: vec![(0, 0)] }, &inputs, device)
     }
 
     /// Slices or pads the end of each axis.

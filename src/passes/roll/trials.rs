@@ -77,6 +77,10 @@ pub fn trials<'a>(
             trial.stacked_bytes = trial.stacked_bytes.saturating_add(rounded_bytes(&new.ty(stack).row()));
         }
     }
+    // A scan writes out each row of stored weights, which a launch or a map reads where it lies.
+    for stack in new.stacks[..rebuilt.stacked_inputs.len()].iter().filter(|it| !loops[it.owner].is_map) {
+        trials[stack.owner].rolled.run_ns += cost::of_pass(target, new.ty(stack));
+    }
     for stack in new.stacks.iter().filter(|stack| stack.rows_read > 0) {
         let rows = new.ty(stack).shape[0];
         let unread_bytes = rows.saturating_sub(stack.rows_read) * new.ty(stack).row().bytes();
