@@ -2,7 +2,7 @@
 //!
 //! Each loop that the [outliner](super::outline) finds becomes the [`body`] of a scan. What one loop hands to another, such as a forward
 //! pass to its backward pass, becomes one of the [`stacks`], and so do the step's own inputs and outputs, which are then stored that way
-//! ([`rebuild`], [`layout`]). The result is measured ([`trials`], [`memory`]), and built again without the loops that are not [chosen](super::choose).
+//! ([`mod@rebuild`], [`layout`]). The result is measured ([`trials`], [`memory`]), and built again without the loops that are not [chosen](super::choose).
 //!
 //! A loop whose iterations are independent is a [map](crate::ir::Function::MAP), which hoisting later turns into batched ops.
 

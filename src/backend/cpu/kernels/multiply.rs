@@ -137,6 +137,8 @@ mod tests {
     use super::super::Available;
     use super::*;
 
+    type Way = unsafe fn([usize; 3], [Matrix; 3], bool);
+
     /// Small whole numbers, by rows, by columns, or backwards with gaps.
     fn matrix(storage: &mut Vec<f32>, [rows, columns]: [usize; 2], layout: usize) -> Matrix {
         *storage = (0..2 * rows * columns).map(|index| (index * index % 7) as f32 - 3.0).collect();
@@ -153,7 +155,7 @@ mod tests {
             // SAFETY: the matrices have these sizes.
             unsafe { panels::multiply(Available::up_to(usize::MAX), sizes, matrices, adds) }
         };
-        let ways: [unsafe fn([usize; 3], [Matrix; 3], bool); 2] = [by_panels, multiply_with_gemm];
+        let ways: [Way; 2] = [by_panels, multiply_with_gemm];
         for sizes @ [rows, columns, depth] in [[3, 5, 2], [9, 70, 100], [50, 32, 17]] {
             for case in 0..27 * 4 {
                 let (way, adds) = (ways[case / 27 % 2], case / 54 == 1);
