@@ -7,7 +7,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 
 use super::segment::{Cut, Slot};
 
-/// Less than this is not worth breaking a run of equal invocations for, since those may share a launch.
+/// Less than this is not worth leaving the order of the line for.
 const MIN_SAVED_BYTES: u128 = 1 << 16;
 
 #[derive(Clone, Copy)]

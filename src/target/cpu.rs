@@ -23,13 +23,13 @@ const KERNELS: &[Registration] = &[
     Registration::new(kernel::JACOBI, host::directly),
 ];
 
-/// Measured on two cores with AVX2.
+/// Measured on two cores with AVX2, unless a comment says otherwise.
 const RATES: Rates = Rates {
     // A product of 1024 by 256 by 1024 reaches 80 to 112, however its operands lie. Half precision is widened first.
     f32_flop_per_ns: 100,
     tf32_flop_per_ns: 100,
     half_flop_per_ns: 100,
-    // No kernel takes one, and XLA runs a whole convolution for each group.
+    // Assumed: no kernel takes one, and XLA runs a whole convolution for each group.
     grouped_slowdown: 8,
     // An elementwise op on arrays that are larger than the caches.
     bytes_per_ns: 15,

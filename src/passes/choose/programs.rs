@@ -24,7 +24,8 @@ type Piece = Range<usize>;
 
 /// Pieces that cover the line, in order.
 pub fn pieces(line: &Line, target: &Target, notes: &mut Notes) -> Vec<Piece> {
-    let (graph, whole) = (line.flow.graph, 0..line.len());
+    let graph = line.flow.graph;
+    let whole = 0..line.len();
     if line.len() < QUICK_OPS {
         return vec![whole];
     }
@@ -133,8 +134,8 @@ impl Cutter<'_> {
     fn apart(&self, repeat: &Repeat, times: u64) -> Option<Choice> {
         let Repeat { len, ref starts, crossing } = *repeat;
         let typical = starts[starts.len() / 2]..starts[starts.len() / 2] + len;
-        let (ops, count) = (self.ops(&typical), times * starts.len() as u64);
-        let runs = Vec::from_iter(starts.chunk_by(|a, b| a + len == *b).map(<[usize]>::len));
+        let ops = self.ops(&typical);
+        let runs = Vec::from_iter(repeat.runs().map(<[usize]>::len));
         let (batch, cost) = self.chooser.as_programs(ops, &runs, times, crossing);
         let inline =
             Cost { compile_ns: cost::of_compiling(self.chooser.target, ops * starts.len()), run_ns: 0 };
@@ -149,7 +150,7 @@ impl Cutter<'_> {
         let mut choice = Choice::default();
         if len >= QUICK_OPS {
             // A repeat is at most half of its range, so this nests only logarithmically deep.
-            choice = self.split(typical.clone(), count);
+            choice = self.split(typical.clone(), times * starts.len() as u64);
             let moved = |start: usize, piece: &Piece| {
                 piece.start + start - typical.start..piece.end + start - typical.start
             };
@@ -168,9 +169,10 @@ impl Cutter<'_> {
 }
 
 /// What is left over of a run goes one at a time, so that the programs do not depend on the count.
-fn in_batches(&Repeat { len, ref starts, .. }: &Repeat, batch: usize) -> Vec<Piece> {
+fn in_batches(repeat: &Repeat, batch: usize) -> Vec<Piece> {
+    let len = repeat.len;
     let mut pieces = Vec::new();
-    for run in starts.chunk_by(|a, b| a + len == *b) {
+    for run in repeat.runs() {
         let batches = run.chunks_exact(batch);
         let singles = batches.remainder().iter().map(|&start| start..start + len);
         pieces.extend(batches.map(|starts| starts[0]..starts[0] + batch * len).chain(singles));
@@ -185,7 +187,8 @@ fn disjoint(candidates: &[Repeat], range: &Piece, ranking: fn(u64, u64) -> u64) 
     let mut queue: BinaryHeap<_> = (candidates.iter().enumerate())
         .map(|(index, repeat)| (score(repeat.len, repeat.starts.len()), Reverse(index)))
         .collect();
-    let (mut is_taken, mut taken) = (vec![false; range.len()], Vec::new());
+    let mut is_taken = vec![false; range.len()];
+    let mut taken = Vec::new();
     while taken.len() < MAX_REPEATS
         && let Some((promised, Reverse(index))) = queue.pop()
     {

@@ -27,6 +27,13 @@ pub struct Repeat {
     pub crossing: u64,
 }
 
+impl Repeat {
+    /// The starts, in groups that lie back to back.
+    pub fn runs(&self) -> impl Iterator<Item = &[usize]> {
+        self.starts.chunk_by(|a, b| a + self.len == *b)
+    }
+}
+
 /// Candidates within `range`. They may overlap one another.
 pub fn find(listing: &Listing, range: Range<usize>, weight: Weight) -> Vec<Repeat> {
     let mut anchors: FxHashMap<u64, Vec<usize>> = FxHashMap::default();

@@ -26,7 +26,8 @@ pub unsafe fn sum_of_products(
     operands: &mut impl FnMut(usize) -> ([Matrix; 2], usize),
 ) {
     if parts.len() > 1 && parts.len() * depth > MAX_RUN {
-        let (middle, mut buffer) = (parts.start + parts.len() / 2, Vec::with_capacity(rows * columns));
+        let middle = parts.start + parts.len() / 2;
+        let mut buffer = Vec::with_capacity(rows * columns);
         let is_by_rows = c.strides[0].abs() >= c.strides[1].abs();
         let strides = if is_by_rows { [columns as isize, 1] } else { [1, rows as isize] };
         let second = Matrix { start: Address(buffer.as_mut_ptr()), strides };
@@ -119,7 +120,9 @@ unsafe fn multiply_with_gemm(sizes: [usize; 3], [a, b, c]: [Matrix; 3], adds: bo
 /// # Safety
 /// As for [`multiply`].
 unsafe fn call_gemm([rows, columns, depth]: [usize; 3], [a, b, c]: [Matrix; 3], adds: bool) {
-    let ([a_row, a_column], [b_row, b_column], [c_row, c_column]) = (a.strides, b.strides, c.strides);
+    let [a_row, a_column] = a.strides;
+    let [b_row, b_column] = b.strides;
+    let [c_row, c_column] = c.strides;
     let (a, b, c, serial) =
         (a.start.0.cast_const(), b.start.0.cast_const(), c.start.0, gemm::Parallelism::None);
     // SAFETY: the caller's contract.
@@ -142,7 +145,8 @@ mod tests {
     /// Small whole numbers, by rows, by columns, or backwards with gaps.
     fn matrix(storage: &mut Vec<f32>, [rows, columns]: [usize; 2], layout: usize) -> Matrix {
         *storage = (0..2 * rows * columns).map(|index| (index * index % 7) as f32 - 3.0).collect();
-        let (rows, columns) = (rows as isize, columns as isize);
+        let rows = rows as isize;
+        let columns = columns as isize;
         let (first, strides) =
             [(0, [columns, 1]), (0, [1, rows]), (2 * rows * columns - 1, [-2 * columns, -2])][layout];
         Matrix { start: Address(storage.as_mut_ptr()).at(first), strides }
@@ -158,7 +162,8 @@ mod tests {
         let ways: [Way; 2] = [by_panels, multiply_with_gemm];
         for sizes @ [rows, columns, depth] in [[3, 5, 2], [9, 70, 100], [50, 32, 17]] {
             for case in 0..27 * 4 {
-                let (way, adds) = (ways[case / 27 % 2], case / 54 == 1);
+                let way = ways[case / 27 % 2];
+                let adds = case / 54 == 1;
                 let [a, b, c] = &mut [Vec::new(), Vec::new(), Vec::new()];
                 let a = matrix(a, [rows, depth], case % 3);
                 let b = matrix(b, [depth, columns], case / 3 % 3);
