@@ -8,7 +8,7 @@ use std::time::Duration;
 use markstep::internals::{Pipeline, Target, Unit, on_unit, prune, recorded_step};
 use markstep::parallel::{Group, JobError};
 use markstep::prelude::*;
-use markstep::{BackendKind, Config, Runtime};
+use markstep::{BackendKind, Config, Platform, Runtime};
 use proptest::prelude::{ProptestConfig, Strategy};
 use proptest::test_runner::{RngSeed, TestRunner};
 
@@ -22,6 +22,10 @@ pub fn on_xla<R>(test: impl FnOnce(&Runtime) -> R) -> R {
 pub fn on_xla_with<R>(change: impl FnOnce(&mut Config), test: impl FnOnce(&Runtime) -> R) -> R {
     let runtime = runtime(BackendKind::Pjrt, change);
     runtime.enter(|| test(&runtime))
+}
+
+pub fn is_on_a_gpu() -> bool {
+    Config::from_env().unwrap().platform == Platform::Cuda
 }
 
 pub fn on_devices<R>(test: impl FnOnce(&Runtime) -> R) -> R {

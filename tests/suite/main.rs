@@ -23,6 +23,7 @@ mod functions;
 mod generated;
 mod gguf;
 mod gpu_counts;
+mod gpu_results;
 mod gradients;
 mod growth;
 mod helpers;

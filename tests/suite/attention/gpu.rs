@@ -1,4 +1,5 @@
-//! What a GPU runs in place of attention, without one: its calls against JAX's, and the graphs round them against the definition.
+//! What a GPU runs in place of attention: its calls against JAX's, and the graphs round them against the definition. Those run with a
+//! model of cuDNN, and on a GPU with cuDNN too.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -231,7 +232,11 @@ fn function_of(op: &Op, graph: &Graph, operands: &[markstep::internals::Id]) -> 
 fn assert_as_defined(calls: usize, body: impl Fn() -> Tensor) {
     let (actual, actual_calls) = as_on_a_gpu(&body);
     assert_eq!(actual_calls, calls);
-    assert_close(&actual, &values(&body()), 0.01);
+    let expected = values(&body());
+    assert_close(&actual, &expected, 0.01);
+    if is_on_a_gpu() {
+        on_xla(|_| assert_close(&body(), &expected, 0.01));
+    }
 }
 
 /// The gradients and the result, in `f16`.
