@@ -3,6 +3,7 @@
 use serde_json::{Value as Json, json};
 
 use super::builder::{Builder, Value};
+use super::guard;
 use crate::ir::{Function, Node, PerNode};
 use crate::types::Type;
 
@@ -12,7 +13,7 @@ const BLOCK_ELEMENTS: usize = 2048;
 /// Appends the instructions of a node, given its operands, their types and its graph's parameters.
 type LowerNode = fn(&mut Builder, &Node, &[Value], &[&Type], &[Value]) -> Value;
 
-/// `None` for any other function. XLA's simplifier does not look into a fusion, so the ops need no guards.
+/// `None` for any other function. XLA's simplifier does not look into a fusion, so the ops need no guards against it.
 pub fn lower(b: &mut Builder, function: &Function, x: &[Value], lower_node: LowerNode) -> Option<Value> {
     let body = &function.body;
     let config = match function.name.as_str() {
@@ -27,7 +28,10 @@ pub fn lower(b: &mut Builder, function: &Function, x: &[Value], lower_node: Lowe
         let mut values = PerNode::<Value>::with_capacity(body.len());
         for (_, node) in body.iter() {
             let operands = Vec::from_iter(node.operands.iter().map(|&operand| values[operand]));
-            values.push(lower_node(b, node, &operands, &body.types_of(&node.operands), parameters));
+            let sum = guard::disguised_sum(b, body, node, &operands);
+            values.push(sum.unwrap_or_else(|| {
+                lower_node(b, node, &operands, &body.types_of(&node.operands), parameters)
+            }));
         }
         values[body.outputs[0]]
     });

@@ -25,9 +25,14 @@ pub fn unfused(b: &mut Builder, x: &[Value]) -> Value {
 
 /// The first of `x`, once all of them are available.
 pub fn barrier(b: &mut Builder, x: &[Value]) -> Value {
+    barriers(b, x)[0]
+}
+
+/// Each of `x`, likewise.
+pub fn barriers(b: &mut Builder, x: &[Value]) -> Vec<Value> {
     let all = b.tuple(x);
     let barrier = b.emit_shaped("opt-barrier", b.shape_of(all), &[all], |_| {});
-    b.element(barrier, 0)
+    b.elements(barrier)
 }
 
 /// A zero that neither XLA nor LLVM can see.
@@ -110,6 +115,20 @@ pub fn operands(b: &mut Builder, graph: &Graph, node: &Node, values: &mut [Value
             _ => {}
         }
     }
+}
+
+/// `None` unless the node is a sum that must not look like one.
+///
+/// XLA folds a cast and a sum that ends a computation into cuBLAS's product. That changes the product's result type, and cuBLAS then
+/// reads the bytes of a bias that it has already as that type. XLA times each fusion of a product in that form too.
+pub fn disguised_sum(b: &mut Builder, graph: &Graph, node: &Node, x: &[Value]) -> Option<Value> {
+    if !(b.target.guards.misreads_cast_biases && hazards::adds_to_cast_product(graph, node))
+        || node.ty.elements() == 0
+    {
+        return None;
+    }
+    let negated = b.emit("negate", &node.ty, &[x[1]]);
+    Some(b.emit("subtract", &node.ty, &[x[0], negated]))
 }
 
 pub fn result(b: &mut Builder, node: &Node, value: Value) -> Value {

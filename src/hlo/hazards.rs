@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::ir::{Binary, Graph, Id, Node, Op, Unary};
+use crate::ir::{Binary, Function, Graph, Id, Node, Op, Unary};
 
 /// A search that has not ended after this many nodes assumes the worst.
 const MAX_VISITS: usize = 256;
@@ -70,4 +70,40 @@ pub fn reads_updated_array(graph: &Graph, update: &Node, side: usize) -> bool {
         }
     }
     false
+}
+
+/// Whether it adds an array to a cast of a product, or of what is computed from one element by element.
+pub fn adds_to_cast_product(graph: &Graph, node: &Node) -> bool {
+    let is_rearranged = |id: Id| match graph[id].op {
+        Op::Reshape(_)
+        | Op::Transpose(_)
+        | Op::Slice { .. }
+        | Op::StopGradient
+        | Op::Check(_)
+        | Op::Shard(_) => true,
+        ref op => graph[id].operands.first().is_some_and(|&x| op.is_identity(&graph[x].ty, &graph[id].ty)),
+    };
+    // XLA takes one apart again if cuBLAS is quicker, and it may end in a cast.
+    let is_fused =
+        |id: Id| matches!(&graph[id].op, Op::Call(function) if function.name == Function::FUSED_PRODUCT);
+    let is_cast_product = |&(mut id): &Id| {
+        while is_rearranged(id) {
+            id = graph[id].operands[0];
+        }
+        let Op::Convert(_) = graph[id].op else { return is_fused(id) };
+        let mut visited = FxHashSet::default();
+        let mut stack = vec![id];
+        while let Some(id) = stack.pop() {
+            if matches!(graph[id].op, Op::Dot(_)) || is_fused(id) || visited.len() == MAX_VISITS {
+                return true;
+            }
+            if (graph[id].op.is_elementwise() || is_rearranged(id)) && visited.insert(id) {
+                stack.extend(&graph[id].operands);
+            }
+        }
+        false
+    };
+    node.op == Op::Binary(Binary::Add)
+        && node.ty.dtype.is_float()
+        && node.operands.iter().any(is_cast_product)
 }

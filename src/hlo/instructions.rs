@@ -47,6 +47,8 @@ pub fn graph(b: &mut Builder, graph: &Graph, parameters: &[Value]) -> Vec<Value>
             control_flow::lower(b, &node.op, (&operands, &first_rows), &types, &results, &body)
         } else if let Some(position) = extreme::position(b, graph, node, &values) {
             position
+        } else if let Some(sum) = guard::disguised_sum(b, graph, node, &operands) {
+            sum
         } else {
             self::node(b, node, &operands, &types, parameters)
         };

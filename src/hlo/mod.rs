@@ -22,7 +22,9 @@ pub mod proto;
 mod quantized;
 mod random;
 mod routine;
+mod scan;
 mod sort;
+mod state;
 mod sum;
 
 pub use module::{bind, lower, lower_for};

@@ -46,20 +46,49 @@ fn position_dtype(len: usize) -> DType {
     if i32::try_from(len).is_ok() { DType::I32 } else { DType::I64 }
 }
 
-/// XLA's `topk` takes the greatest `f32`s in the total order, where a NaN's sign and a zero's count.
+/// XLA's `topk` takes the greatest `f32`s, and tells the two zeros apart.
 fn top(b: &mut Builder, x: Value, rows: &Type, descending: bool, first: &Type) -> Value {
     let floats = rows.with_dtype(DType::F32);
     let words = rows.with_dtype(DType::I32);
+    let infinity = f32::INFINITY.to_bits().into();
     let widened = b.emit("convert", &floats, &[x]);
     let bits = b.emit("bitcast-convert", &words, &[widened]);
     let magnitude = with_constant(b, "and", bits, i32::MAX as u64, &words);
     let is_zero = compare_with(b, "eq", magnitude, 0, &words);
-    let is_nan = compare_with(b, "gt", magnitude, f32::INFINITY.to_bits().into(), &words);
-    let nan = b.constant_bits(f32::NAN.abs().to_bits().into(), &words);
+    let is_nan = compare_with(b, "gt", magnitude, infinity, &words);
+    let is_infinite = compare_with(b, "eq", bits, infinity, &words);
     let bits = b.emit("select", &words, &[is_zero, magnitude, bits]);
-    let bits = b.emit("select", &words, &[is_nan, nan, bits]);
-    let bits = if descending { bits } else { with_constant(b, "xor", bits, sign_bit(DType::I32), &words) };
-    let keys = b.emit("bitcast-convert", &floats, &[bits]);
+    let replaced = |b: &mut Builder, bits: Value, [for_infinity, for_nan]: [f32; 2]| {
+        let [for_infinity, for_nan] =
+            [for_infinity, for_nan].map(|it| b.constant_bits(it.to_bits().into(), &words));
+        let bits = b.emit("select", &words, &[is_infinite, for_infinity, bits]);
+        let bits = b.emit("select", &words, &[is_nan, for_nan, bits]);
+        let bits =
+            if descending { bits } else { with_constant(b, "xor", bits, sign_bit(DType::I32), &words) };
+        b.emit("bitcast-convert", &floats, &[bits])
+    };
+    if rows.dtype != DType::F32 || !b.target.guards.loses_nan_in_topk {
+        // A narrower type leaves the greatest `f32` free.
+        let greatest = if rows.dtype == DType::F32 {
+            [f32::INFINITY, f32::NAN.abs()]
+        } else {
+            [f32::MAX, f32::INFINITY]
+        };
+        let keys = replaced(b, bits, greatest);
+        return greatest_of(b, keys, first)[1];
+    }
+    // No `f32` is left for a NaN, so it ties with infinity. A second pass orders those two, and ties all else.
+    let keys = replaced(b, bits, [f32::INFINITY; 2]);
+    let [_, of_numbers] = greatest_of(b, keys, first);
+    let zeros = b.constant_bits(0, &words);
+    let keys = replaced(b, zeros, [1.0, 2.0]);
+    let [kinds, of_others] = greatest_of(b, keys, first);
+    let is_number = compare_with(b, "eq", kinds, 0, &first.with_dtype(DType::F32));
+    b.emit("select", first, &[is_number, of_numbers, of_others])
+}
+
+/// The first of each row, and their positions.
+fn greatest_of(b: &mut Builder, keys: Value, first: &Type) -> [Value; 2] {
     let shape = Shape::tuple(vec![Shape::array(&first.with_dtype(DType::F32)), Shape::array(first)]);
     let found = if b.target.has_slow_topk_op {
         b.emit_shaped("custom-call", shape, &[keys], |call| call.custom_call_target = "TopK".into())
@@ -70,7 +99,7 @@ fn top(b: &mut Builder, x: Value, rows: &Type, descending: bool, first: &Type) -
             topk.is_stable = true;
         })
     };
-    b.element(found, 1)
+    [0, 1].map(|number| b.element(found, number))
 }
 
 /// Sorts the keys, with their positions beside them.

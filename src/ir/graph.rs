@@ -307,6 +307,14 @@ impl Graph {
         self.nodes.values().any(|node| node.op.has_checks())
     }
 
+    /// The first value with the same elements in the same order.
+    pub fn unreshaped(&self, mut id: Id) -> Id {
+        while let Op::Reshape(_) = self[id].op {
+            id = self[id].operands[0];
+        }
+        id
+    }
+
     /// The functions of each op, in order.
     pub fn callees(&self) -> impl Iterator<Item = &Arc<Function>> {
         self.nodes.values().flat_map(|node| node.op.functions())

@@ -171,6 +171,7 @@ struct Body {
 
 impl Body {
     fn input(&mut self, outer: &mut Graph, id: Id, shape: Shape) -> Id {
+        let id = outer.unreshaped(id);
         let add = || {
             let argument = outer.push(Op::Reshape(shape.clone()), &[id]);
             (argument, self.graph.push_input(outer[argument].ty.clone()))

@@ -1,11 +1,11 @@
-//! Lets a loop update a carry in place although it also reads parts of the old value, as the gradient of `slice_update` does.
+//! Lets an array be updated in place although parts of its old value are read too, such as a carry in the gradient of `slice_update`.
 //!
-//! XLA would fuse such a read into its readers. They need not run before the update, so it would copy the whole array at each
-//! iteration, and the loop's time would grow as the square of its length. Here the read is stored, and the update waits for it.
+//! XLA would fuse such a read into its readers. They need not run before the update, so it would copy the whole array. In a
+//! loop, the time would then grow as the square of its length. Here the read is stored, and the update waits for it.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Graph, Id, PerNode};
+use crate::ir::{Graph, Id, Op, PerNode};
 
 pub fn read_before_updating(body: &Graph) -> Graph {
     let reads = reads_beside_updates(body);
@@ -24,6 +24,21 @@ pub fn read_before_updating(body: &Graph) -> Graph {
     }
     copier.new.outputs = body.outputs.iter().filter_map(|&output| copier.renamed[output]).collect();
     copier.new
+}
+
+/// Stores the rows that several ops read from a far larger input, such as an embedding's table. A GPU's compiler would look them up
+/// again in each, and then copy the whole input if the program also overwrites it.
+pub fn store_lookups(graph: &Graph) -> Graph {
+    let readers = graph.reader_counts();
+    graph.map_nodes(|new, id, renamed| {
+        let node = &graph[id];
+        let copy = new.push_renamed(node, renamed);
+        let is_lookup = matches!(node.op, Op::Gather(_)) && {
+            let table = &graph[node.operands[0]];
+            matches!(table.op, Op::Input(..)) && table.ty.bytes() > 4 * node.ty.bytes()
+        };
+        if is_lookup && readers[id] > 1 { new.push_unfused(copy, &[]) } else { copy }
+    })
 }
 
 /// For each update, the reads of its array that something else needs too.

@@ -9,7 +9,7 @@ use super::choose::Notes;
 use super::donate::donate;
 use super::epilogue::fuse_epilogues;
 use super::hoist::hoist;
-use super::in_place::read_before_updating;
+use super::in_place::{read_before_updating, store_lookups};
 use super::pad::{Decision, Dependence, History, Learning, Padded, pad};
 use super::quotients::round_exactly;
 use super::rematerialize::rematerialize;
@@ -203,6 +203,7 @@ impl Pipeline<'_> {
         let mut graph = select_kernels(&graph, self.target);
         if self.target.is_bound_by_memory && self.level > RewriteLevel::Off {
             graph = timed!(self.rewrite_time, "rematerialize", rematerialize(&graph, self.target));
+            graph = store_lookups(&graph);
         }
         if let Some(min_side) = self.target.min_fused_side {
             graph = timed!(self.rewrite_time, "epilogues", fuse_epilogues(&graph, min_side));

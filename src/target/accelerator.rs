@@ -14,14 +14,18 @@ const RATES: Rates = Rates {
     f32_flop_per_ns: 14_500,
     tf32_flop_per_ns: 110_000,
     half_flop_per_ns: 220_000,
+    // Assumed, and too low: an H100 takes 3.5 times the estimate for a step of ResNets that are batched as groups.
     grouped_slowdown: 1,
     bytes_per_ns: 1_800,
     // A transpose goes by tiles.
     strided_slowdown: 1,
+    // This and the next two were measured with an H100. A batch of 38 MB takes 21 ms from a slice to the device.
     host_bytes_per_ns: 2,
-    // These four are assumed. A kernel starts inside a CUDA graph, a loop's counter is one, and a launch ends the graph.
+    // The smallest kernels of a CUDA graph follow each other at 1.0 to 1.5 µs.
     kernel_ns: 1_500,
-    iteration_ns: 1_500,
+    // A loop's counters, its copies of carries and rows, and the gap before the next turn take 7 to 10 µs in `rollout`, `gru` and `lstm`.
+    iteration_ns: 8_000,
+    // Assumed. `gpt2` takes 1 ms to launch with 900 buffers.
     launch_ns: 30_000,
     buffer_ns: 1_500,
     // On two cores and without autotuning, the CUDA plugin takes 7 s for the 1,069 ops of `gpt2-2`, and 21 s for the 4,419 of `gpt2`.
@@ -61,6 +65,9 @@ impl Target {
             drops_barriers_early: false,
             sums_dots_in_a_row: false,
             approximates_division: false,
+            loses_nan_in_topk: false,
+            // AMD's GPUs share the pass that does it.
+            misreads_cast_biases: true,
         },
         compile_options: |_| Vec::new(),
         kernels: KERNELS,

@@ -8,6 +8,8 @@ use crate::types::{Axes, DType, Type};
 const OPS_PER_FUSION: u64 = 4;
 /// A guess at how often a `While` goes round.
 const TYPICAL_ITERATIONS: u64 = 16;
+/// Each adds to the time to compile.
+const MAX_TURN_OPS: usize = 512;
 
 /// Counts each node that an output needs once, however many ops share it.
 pub fn of_graph(target: &Target, graph: &Graph) -> u64 {
@@ -135,11 +137,29 @@ fn of_kernel(target: &Target, Function { body, .. }: &Function) -> u64 {
     target.rates.kernel_ns.saturating_add(arithmetic.fold(0, u64::saturating_add).max(traffic.sum()))
 }
 
+/// How many of a scan's iterations one turn of XLA's loop runs. They share what a turn costs, and each is compiled.
+pub fn iterations_per_turn(target: &Target, body: &Graph, scan: Scan) -> usize {
+    if body.iter().any(|(_, node)| node.op.is_control_flow()) {
+        return 1;
+    }
+    let work_ns = of_graph(target, body).max(target.rates.kernel_ns);
+    // XLA would remove a loop of one turn, and join its code with what is round it.
+    let most = (scan.length / 2)
+        .min(MAX_TURN_OPS / body.iter().map(|(_, node)| ops(&node.op)).sum::<usize>().max(1));
+    let mut count = 1;
+    // Twice as many save half of what is left of a turn's cost, which must be a tenth of the work.
+    while 2 * count <= most && target.rates.iteration_ns / (2 * count as u64) > work_ns / 10 {
+        count *= 2;
+    }
+    count
+}
+
 /// Each row is copied out of its stack, or into it, and is otherwise in the cache.
 fn of_scan(target: &Target, body: &Graph, scan: Scan) -> u64 {
     let rows = scan.split(body.inputs())[1].iter().chain(&body.outputs[scan.carries..]);
     let copying: u64 = rows.map(|&row| of_pass(target, &body[row].ty)).sum();
-    let iteration = of_graph(target, body).saturating_add(target.rates.iteration_ns + copying);
+    let turning = target.rates.iteration_ns / iterations_per_turn(target, body, scan) as u64;
+    let iteration = of_graph(target, body).saturating_add(turning + copying);
     iteration.saturating_mul(scan.length as u64)
 }
 

@@ -83,6 +83,8 @@ impl Target {
             drops_barriers_early: true,
             sums_dots_in_a_row: true,
             approximates_division: false,
+            loses_nan_in_topk: false,
+            misreads_cast_biases: false,
         },
         compile_options,
         kernels: &[],

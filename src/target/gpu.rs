@@ -1,4 +1,4 @@
-//! XLA's backend for NVIDIA's GPUs. No rate has been measured on one: they follow from the data sheets.
+//! XLA's backend for NVIDIA's GPUs. `docs/performance.md` compares the estimates at these rates with an H100's times.
 
 use super::kernel::{self, cudnn, few_queries, half_products, pivot};
 use super::options::OptionValue::{Number, Switch, Text};
@@ -15,6 +15,7 @@ const KERNELS: &[Registration] = &[
     Registration::new(kernel::PIVOT, pivot::of_whole_row).early(),
 ];
 
+/// About 70% of the data sheet's rates for products, and 90% for a copy.
 const H100_RATES: Rates = Rates {
     f32_flop_per_ns: 50_000,
     tf32_flop_per_ns: 350_000,
@@ -29,7 +30,11 @@ impl Target {
         Target {
             capability: Some(capability),
             rates: if capability[0] >= 9 { H100_RATES } else { Target::ACCELERATOR.rates },
-            guards: Guards { approximates_division: true, ..Target::ACCELERATOR.guards },
+            guards: Guards {
+                approximates_division: true,
+                loses_nan_in_topk: true,
+                ..Target::ACCELERATOR.guards
+            },
             compile_options,
             // Each row adds three instructions for each weight. Past this many, decoding into memory for the tensor cores is less work.
             max_reduced_rows: 8,

@@ -14,6 +14,10 @@ pub struct Guards {
     pub sums_dots_in_a_row: bool,
     /// A quotient in `f32` may be off by two units in the last place, and one in `f64` is exact.
     pub approximates_division: bool,
+    /// The kernel of `topk` compares floats, so a NaN is lost or blocks the others.
+    pub loses_nan_in_topk: bool,
+    /// A product's bias is read as the wrong type, if a cast and a sum follow.
+    pub misreads_cast_biases: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

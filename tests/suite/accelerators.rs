@@ -53,6 +53,17 @@ fn a_gpu_is_not_guarded_anywhere_else() {
     assert!(!is_guarded(|x, y, _| x.slice_update(0, 1, &(y.i(..2) * 2.0))));
 }
 
+#[test]
+fn a_sum_after_a_fused_product_is_kept_from_cublas() {
+    let [x, weight, bias, wide] = stored(&[1024, 1024]);
+    let [x, weight, bias] = [x, weight, bias.i(0)].map(|it| it.cast(DType::BF16));
+    mark_step().unwrap();
+    let _alive = (x.linear(&weight, None) + bias).cast(DType::F32) + wide;
+    let program = programs(&GPU).remove(0);
+    assert_eq!(fused_products(&program).len(), 1);
+    assert!(lower_for(&program, &[], &GPU).windows(6).any(|bytes| bytes == b"negate"));
+}
+
 /// `[inputs, hidden, inputs]` layers in `bf16`, with their gradients left pending.
 fn block_gradients(depth: usize, activation: fn(&Tensor) -> Tensor) -> Gradients {
     let mut blocks = Vec::from_iter((0..depth).map(|_| {

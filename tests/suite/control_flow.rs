@@ -2,7 +2,7 @@
 
 use std::panic::resume_unwind;
 
-use markstep::internals::{Op, pending_step};
+use markstep::internals::{Op, Rates, Target, pending_step, with_target};
 use markstep::parallel::{ReduceOp, spawn};
 use markstep::prelude::*;
 use markstep::{
@@ -31,6 +31,31 @@ fn a_scanned_network_trains_as_its_loop_does() {
     on_interpreter(|| {
         [scanned, reversed].into_iter().for_each(|it| assert_close(&Tensor::new(it), &expected, 1e-5))
     });
+}
+
+#[test]
+fn a_scan_is_the_same_with_several_iterations_in_each_turn() {
+    let slow_turns =
+        |target: Target| Target { rates: Rates { iteration_ns: 8_000, ..target.rates }, ..target };
+    for (length, is_reversed) in [1, 3, 8, 21].into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let run = || {
+            let inputs = [wave(0.0, &[3]), wave(1.0, &[length + 2, 3])];
+            let (result, pull) = markstep::vjp(&inputs, |x| {
+                let rows = (x[1].i(2..), Tensor::zeros([length, 0]));
+                let step = |state: Tensor, (row, _): (Tensor, Tensor)| ((&state * 0.5 + row).sin(), state);
+                let (last, all) =
+                    if is_reversed { scan_reverse(&x[0], &rows, step) } else { scan(&x[0], &rows, step) };
+                all + last
+            });
+            let gradients = pull(&result);
+            Tensor::cat([&result, &gradients[0], &gradients[1]].map(|it| it.reshape(-1)), 0)
+        };
+        let expected = on_interpreter(|| values(&run()));
+        on_xla_with(
+            |config| *config = with_target(config.clone(), slow_turns),
+            |_| assert_close(&run(), &expected, 1e-5),
+        );
+    }
 }
 
 #[test]

@@ -280,6 +280,7 @@ fn bad_settings_say_what_a_dry_run_needs() {
 /// The first of these installs the plugin, unless `MARKSTEP_PLUGIN` names it.
 mod cuda {
     use super::*;
+    use crate::support::generate::Program;
 
     fn on<R>(gpu: Gpu, test: impl FnOnce(&Runtime) -> R) -> R {
         let settings = |config: &mut Config| {
@@ -393,6 +394,65 @@ mod cuda {
             });
             assert_eq!(graphs.count(), if is_one_graph { 2 } else { 0 });
         }
+    }
+
+    #[test]
+    #[ignore = "run by the next test"]
+    fn adds_to_layers_with_biases() {
+        on(Gpu::H100, |runtime| {
+            let [x, weight, residual] = [(); 3].map(|()| array(&[256, 256], DType::F16));
+            let bias = array(&[256], DType::F16);
+            let wide = array(&[256, 256], DType::F32);
+            counts_of(runtime, || x.linear(&weight, Some(&bias)) + &residual);
+            counts_of(runtime, || &residual + x.linear(&weight, Some(&bias)).relu());
+            counts_of(runtime, || (x.matmul(&weight) + &bias).cast(DType::F32) + &wide);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs the CUDA plugin"]
+    fn cublas_is_given_no_residual_beside_a_bias_of_another_type() {
+        let dump = tempfile::tempdir().unwrap();
+        let mut command = subprocess("dry_run::cuda::adds_to_layers_with_biases");
+        // Without a device to time them, XLA would always take Triton's products.
+        command.env(
+            "XLA_FLAGS",
+            format!("--xla_dump_to={} --xla_gpu_enable_triton_gemm=false", dump.path().display()),
+        );
+        let (succeeded, errors) = outcome(command.env("MARKSTEP_CACHE", "off"));
+        assert!(succeeded, "{errors}");
+        let files = dump.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+        let programs = files.filter(|path| path.to_string_lossy().ends_with("after_optimizations.txt"));
+        let text = String::from_iter(programs.map(|path| std::fs::read_to_string(path).unwrap()));
+        let biased = Vec::from_iter(text.lines().filter(|line| line.contains(r#""epilogue":"BIAS"#)));
+        assert!(biased.len() == 3 && biased.iter().all(|call| call.contains(r#""beta":0"#)), "{biased:#?}");
+    }
+
+    #[test]
+    #[ignore = "needs the CUDA plugin"]
+    fn a_short_scan_takes_few_kernels_and_its_iterations_stay_apart() {
+        on(Gpu::H100, |runtime| {
+            let [x, rows] = [&[64][..], &[259, 64]].map(|shape| array(shape, DType::F32));
+            let counts = counts_of(runtime, || scan(&x, &rows, |x, row| (x / row, ())));
+            // With fewer, XLA has joined the quotients. With one iteration in each turn, the counter would double them.
+            assert!((259..400).contains(&counts.kernels), "{counts}");
+        });
+    }
+
+    #[test]
+    #[ignore = "needs the CUDA plugin"]
+    fn a_grouped_convolution_is_counted_with_its_gradients() {
+        on(Gpu::H100, |runtime| {
+            for taps in [1, 3] {
+                let mut both =
+                    (array(&[8, 32, 20, 20], DType::BF16), array(&[64, 8, taps, taps], DType::BF16));
+                let options = ConvOptions::new().padding(taps / 2).groups(4);
+                let loss =
+                    |(x, filter): &mut (Tensor, Tensor)| x.conv(filter, None, &options).square().sum(..);
+                let counts = counts_of(runtime, || value_and_grad(&mut both, loss));
+                assert_eq!(counts.half_flop as usize, 3 * 2 * (8 * 64 * 20 * 20) * (8 * taps * taps));
+            }
+        });
     }
 
     #[test]
@@ -520,6 +580,26 @@ mod cuda {
                 assert!(counts.kernels > 1);
             });
         }
+    }
+
+    #[test]
+    #[ignore = "needs the CUDA plugin"]
+    fn random_programs_compile() {
+        crate::properties::for_any_bytes(2, 256, |bytes| {
+            let (programs, _, pack) = crate::support::packs::random_pack(bytes);
+            on(Gpu::H100, |runtime| {
+                if let Err(error) =
+                    markstep::internals::run(runtime, &pack.graph, &pack.inputs, &pack.scalars)
+                {
+                    // The smallest that fails alone says more.
+                    let fails = |it: &&Program| {
+                        markstep::internals::run(runtime, &it.graph, &it.inputs, &it.scalars).is_err()
+                    };
+                    let culprit = programs.iter().filter(fails).min_by_key(|it| it.graph.len());
+                    panic!("{error} in\n{}", culprit.unwrap_or(&pack).graph);
+                }
+            });
+        });
     }
 
     #[test]

@@ -101,6 +101,37 @@ fn products_with_what_follows_them() {
             trained(dtype, &shapes, |x| epilogue(x[0].linear(&x[1], Some(&x[2])), &x[3]))
         });
     }
+    cases.finish();
+}
+
+#[test]
+#[ignore = "is for a GPU"]
+fn products_that_cublas_could_take_with_more() {
+    let mut cases = Cases::default();
+    for (dtype, side) in [(DType::BF16, 1024), (DType::F16, 1024), (DType::BF16, 24)] {
+        // The bias is most of the result, so that a wrong one shows.
+        cases.check(&format!("a bias and a residual of {side} in {dtype}"), HALF, || {
+            let shapes = [&[side, 64][..], &[side, 64], &[side], &[side, side]];
+            let [x, weight, bias, residual] = [0, 1, 2, 3].map(|it| noise(it as u64, shapes[it]).cast(dtype));
+            let bias = bias * 20.0;
+            let wide = residual.cast(DType::F32);
+            mark_step().unwrap();
+            let sums = vec![
+                x.linear(&weight, Some(&bias)) + &residual,
+                (weight.linear(&x, None) + &bias).cast(DType::F32) + wide,
+            ];
+            mark_step().unwrap();
+            sums
+        });
+    }
+    for (dtype, side) in [(DType::BF16, 1024), (DType::F32, 24)] {
+        cases.check(&format!("a NaN before a ReLU in {dtype}"), tolerance_of(dtype), || {
+            let x = Tensor::arange(side).unsqueeze(1).eq(3).if_else(f32::NAN, noise(0, &[side, 64]));
+            let [x, weight, bias] = [x, noise(1, &[side, 64]), noise(2, &[side])].map(|it| it.cast(dtype));
+            mark_step().unwrap();
+            vec![x.linear(&weight, Some(&bias)).relu()]
+        });
+    }
     for dtype in [DType::F32, DType::BF16] {
         cases.check("one row", tolerance_of(dtype), || {
             trained(dtype, &[&[1, 2048], &[300, 2048]], |x| x[0].linear(&x[1], None))
@@ -114,7 +145,8 @@ fn products_with_what_follows_them() {
 fn norms_and_softmaxes() {
     let mut cases = Cases::default();
     for (dtype, rows, len) in [(DType::BF16, 300, 768), (DType::F32, 70, 897), (DType::F16, 2, 16_384)] {
-        let functions: [(&str, &dyn Fn(&Tensor) -> Tensor); 4] = [
+        type Function<'a> = &'a dyn Fn(&Tensor) -> Tensor;
+        let functions: [(&str, Function); 4] = [
             ("layer norm", &|x| LayerNorm::new(len).forward(x)),
             ("RMS norm", &|x| RmsNorm::new(len).forward(x)),
             ("softmax", &|x| (x * 4.0).softmax(-1) * len as f64),
@@ -169,13 +201,24 @@ fn convolutions_and_pools() {
             (plain().stride(2).dilation(2), [16, 8, 3, 3]),
             (plain().groups(2), [16, 4, 3, 3]),
             (plain().groups(8), [16, 1, 3, 3]),
+            (plain().groups(8).stride(2), [8, 1, 3, 3]),
+            (plain().groups(2).stride(2).dilation(2), [16, 4, 3, 3]),
+            (ConvOptions::new().groups(2).stride(2), [16, 4, 1, 1]),
         ] {
             cases.check(&format!("{options:?} in {dtype}"), tolerance_of(dtype), || {
-                trained(dtype, &[&[2, 8, 14, 15], &filter, &[16]], |x| {
+                trained(dtype, &[&[2, 8, 14, 15], &filter, &filter[..1]], |x| {
                     x[0].conv(&x[1], Some(&x[2]), &options)
                 })
             });
         }
+        cases.check(&format!("a NaN before a ReLU in {dtype}"), tolerance_of(dtype), || {
+            let image = noise(0, &[2, 8, 14, 15]);
+            let image = image.gt(0.995).if_else(f32::NAN, &image);
+            let [image, filter, bias] =
+                [image, noise(1, &[16, 8, 3, 3]), noise(2, &[16])].map(|it| it.cast(dtype));
+            mark_step().unwrap();
+            vec![image.conv(&filter, Some(&bias), &plain()).relu()]
+        });
         cases.check(&format!("a pool in {dtype}"), tolerance_of(dtype), || {
             let options = PoolOptions::new(3).stride(2).padding(1);
             trained(dtype, &[&[2, 8, 14, 15]], |x| x[0].max_pool2d(&options))
@@ -243,7 +286,11 @@ fn long_sorts_keep_ties_in_order() {
     for dtype in [DType::F32, DType::BF16, DType::F64, DType::I64] {
         cases.check(&dtype.to_string(), EXACT, || {
             let x = (noise(0, &[3, 20_000]) * 300.0).round();
-            let x = if dtype.is_float() { x.eq(7.0).if_else(f32::NAN, &x) } else { x }.cast(dtype);
+            // The first row has more NaNs than `topk` gives, and the others have fewer, and infinities.
+            let is_rare =
+                |seed| noise(seed, &[3, 20_000]).abs().lt(Tensor::new([[0.002f32], [0.0001], [0.0002]]));
+            let unusual = is_rare(1).if_else(f32::NAN, is_rare(2).if_else(f32::INFINITY, &x));
+            let x = if dtype.is_float() { unusual } else { x }.cast(dtype);
             mark_step().unwrap();
             let mut results = vec![x.argmax(1), x.argmin(1)];
             for order in [Order::Ascending, Order::Descending] {

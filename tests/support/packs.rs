@@ -44,11 +44,11 @@ pub struct Coverage {
     pub judged: usize,
 }
 
-/// Random graphs of primitives, with their gradients, give on XLA what they give on the interpreter.
-pub fn xla_equals_the_interpreter(bytes: &[u8]) -> Coverage {
+/// Random graphs of primitives with their gradients, the values that they are given, and all of them as one program.
+pub fn random_pack(bytes: &[u8]) -> (Vec<Program>, Values, Program) {
     let sources = unpack(bytes);
     let [values, sizes, repeats] = sources[1][253..] else { unreachable!("a stream has 256 bytes") };
-    let (values, runtime) = if values % 3 == 0 { (Values::Finite, &XLA) } else { (Values::Any, &EXACT_XLA) };
+    let values = if values % 3 == 0 { Values::Finite } else { Values::Any };
     // One large array makes XLA compile the whole segment with its other, slower emitters.
     let mut programs: Vec<Program> =
         sources.iter().map(|bytes| step(bytes, values, sizes % 4 == 0)).collect();
@@ -62,6 +62,13 @@ pub fn xla_equals_the_interpreter(bytes: &[u8]) -> Coverage {
         }
         pack.append(program);
     }
+    (programs, values, pack)
+}
+
+/// A random pack gives on XLA what it gives on the interpreter.
+pub fn xla_equals_the_interpreter(bytes: &[u8]) -> Coverage {
+    let (programs, values, pack) = random_pack(bytes);
+    let runtime = if values == Values::Finite { &XLA } else { &EXACT_XLA };
     let actual = pack.run(runtime);
     check_pack(&programs, values, &actual).unwrap_or_else(|(index, error)| {
         let program = &programs[index];

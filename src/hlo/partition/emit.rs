@@ -159,7 +159,10 @@ impl Primitive<'_> {
     fn plain(&mut self, b: &mut Builder, tile: &Type, parameters: &[Value]) -> Value {
         let node = Node { ty: tile.clone(), ..self.node.clone() };
         guard::operands(b, self.graph, &node, &mut self.x);
-        let value = instructions::node(b, &node, &self.x, &Vec::from_iter(&self.types), parameters);
+        let sum = guard::disguised_sum(b, self.graph, &node, &self.x);
+        let value = sum.unwrap_or_else(|| {
+            instructions::node(b, &node, &self.x, &Vec::from_iter(&self.types), parameters)
+        });
         guard::result(b, &node, value)
     }
 

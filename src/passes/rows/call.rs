@@ -1,5 +1,6 @@
 //! Writes a region as a call. In the function, every array is [flat](Matrix::flat).
 
+use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
 use super::matrix::Matrix;
@@ -9,7 +10,7 @@ use crate::types::{Axes, Type};
 
 pub fn push(graph: &Graph, region: &Region, new: &mut Graph, renamed: &PerNode<Id>) -> Id {
     let matrix = region.matrix;
-    let mut body = Body { graph: Graph::default(), arguments: Vec::new(), matrix };
+    let mut body = Body { graph: Graph::default(), arguments: IndexMap::new(), matrix };
     let mut values = FxHashMap::default();
     for &id in &region.members {
         let node = &graph[id];
@@ -32,13 +33,27 @@ pub fn push(graph: &Graph, region: &Region, new: &mut Graph, renamed: &PerNode<I
     }
     body.graph.outputs = vec![values[&region.root]];
     let function = Function::new(Function::FUSED_ROWS, body.graph, None).expect("it calls nothing");
-    let result = new.push(Op::Call(function), &body.arguments);
+    let result =
+        new.push(Op::Call(function), &Vec::from_iter(body.arguments.into_values().map(|it| it.outside)));
     new.push(Op::Reshape(graph[region.root].ty.shape.clone()), &[result])
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Source {
+    Scalar(usize),
+    Array(Id),
+}
+
+/// A value that is passed to the call, and the function's input that takes it.
+struct Argument {
+    outside: Id,
+    inside: Id,
 }
 
 struct Body {
     graph: Graph,
-    arguments: Vec<Id>,
+    /// One for each value. Some versions of XLA abort on a fusion that takes one twice.
+    arguments: IndexMap<(Source, Type), Argument>,
     matrix: Matrix,
 }
 
@@ -46,16 +61,23 @@ impl Body {
     /// A value of the `outer` graph. A number is repeated only here.
     fn import(&mut self, outer: &mut Graph, id: Id) -> Id {
         let node = outer[id].clone();
-        let source = match node.op {
+        let (source, ty) = match node.op {
             Op::Constant(bits, _) => {
                 return self.graph.push(Op::Constant(bits, self.matrix.flat(&node.ty)), &[]);
             }
-            Op::Scalar(number, _) => outer.push(Op::Scalar(number, Type::scalar(node.ty.dtype)), &[]),
-            _ => id,
+            Op::Scalar(number, _) => (Source::Scalar(number), Type::scalar(node.ty.dtype)),
+            _ => (Source::Array(outer.unreshaped(id)), node.ty.clone()),
         };
-        let ty = self.matrix.flat(&outer[source].ty);
-        self.arguments.push(outer.push(Op::Reshape(ty.shape.clone()), &[source]));
-        let input = self.graph.push_input(ty);
+        let ty = self.matrix.flat(&ty);
+        let add = || {
+            let value = match source {
+                Source::Scalar(number) => outer.push(Op::Scalar(number, Type::scalar(ty.dtype)), &[]),
+                Source::Array(id) => id,
+            };
+            let outside = outer.push(Op::Reshape(ty.shape.clone()), &[value]);
+            Argument { outside, inside: self.graph.push_input(ty.clone()) }
+        };
+        let input = self.arguments.entry((source, ty.clone())).or_insert_with(add).inside;
         self.repeated(input, Axes::default(), &node.ty)
     }
 

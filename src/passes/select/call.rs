@@ -110,18 +110,11 @@ fn push_replacement(new: &mut Graph, replacement: &Graph, arguments: &[Id]) -> V
             // Its description has the shapes. XLA would fuse a reshape with an update in front of it, which then cannot be in place.
             Op::Kernel(kernel) if matches!(kernel.settings, Settings::Description(_)) => {
                 let operands =
-                    Operands::from_iter(node.operands.iter().map(|&id| unreshaped(new, renamed[id])));
+                    Operands::from_iter(node.operands.iter().map(|&id| new.unreshaped(renamed[id])));
                 new.push(node.op.clone(), &operands)
             }
             _ => new.push_renamed(node, &renamed),
         });
     }
     replacement.outputs.iter().map(|&output| renamed[output]).collect()
-}
-
-fn unreshaped(graph: &Graph, mut id: Id) -> Id {
-    while let Op::Reshape(_) = graph[id].op {
-        id = graph[id].operands[0];
-    }
-    id
 }
