@@ -38,6 +38,7 @@ passes! {
     epilogues: |graph, target: &Target| fuse_epilogues(graph, target.min_fused_side.unwrap());
     rows: |graph, target: &Target| fuse_rows(graph, target.max_fused_row.unwrap(), target.min_fused_bytes);
     in_place: |graph, _| read_before_updating(graph);
+    lookups: |graph, _| store_lookups(graph);
 }
 
 /// With the choices as comments, and without the inputs that have become rows.

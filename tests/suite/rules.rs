@@ -273,9 +273,11 @@ fn canonicalize_keep_gradients_and_stay_on_their_target() {
     );
 }
 
-#[test]
-fn depthwise_forms_hold_for_odd_windows() {
-    let mut expanded = 0;
+/// Checks the canonical form of a grouped convolution under every odd window, with this many outputs for each group. Gives the share of
+/// them that are no convolutions afterwards.
+fn share_of_odd_windows_replaced(outputs: usize, target: &Target) -> f64 {
+    let mut tried = 0;
+    let mut replaced = 0;
     for mut code in 0..2 * 3usize.pow(7) {
         let mut choose = |choices: &[i64]| {
             let choice = choices[code % choices.len()];
@@ -288,7 +290,7 @@ fn depthwise_forms_hold_for_odd_windows() {
         // Several inputs to a group, with a batch of one, is the shape of a kernel's gradient.
         let inputs = choose(&[1, 3]) as usize;
         let mut generator = Generator::new(&[1, 2], Values::Finite);
-        let operands = [[1, size, 2 * inputs], [taps, inputs, 2]]
+        let operands = [[1, size, 2 * inputs], [taps, inputs, 2 * outputs]]
             .map(|shape| generator.input(Type::new(DType::F32, &shape), true).unwrap());
         let windows = vec![Window { stride, low, high, input_dilation, kernel_dilation }];
         if generator
@@ -296,12 +298,24 @@ fn depthwise_forms_hold_for_odd_windows() {
             .is_some()
         {
             let program = generator.finish();
-            let graph = canonicalize(&program.graph, RewriteLevel::Default, &Target::CPU);
-            assert!(graph.iter().all(|(_, node)| !matches!(node.op, Op::Conv(_))), "{}", program.graph);
+            let graph = prune(&canonicalize(&program.graph, RewriteLevel::Default, target)).0;
             let [a, b] = [&graph, &program.graph].map(|graph| program.interpret(graph));
             assert!(agree(&a[0], &b[0], Match::Value), "{}", program.graph);
-            expanded += 1;
+            tried += 1;
+            replaced += u32::from(graph.iter().all(|(_, node)| !matches!(node.op, Op::Conv(_))));
         }
     }
-    assert!(expanded > 1_000);
+    assert!(tried > 1_000);
+    f64::from(replaced) / f64::from(tried)
+}
+
+#[test]
+fn depthwise_forms_hold_for_odd_windows() {
+    assert_eq!(share_of_odd_windows_replaced(1, &Target::CPU), 1.0);
+}
+
+#[test]
+fn grouped_products_hold_for_odd_windows() {
+    // Most of them slide.
+    assert!(share_of_odd_windows_replaced(3, &Target::gpu([9, 0])) > 0.05);
 }

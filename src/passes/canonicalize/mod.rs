@@ -1,8 +1,9 @@
 //! The forms of convolution that are always better, so need no search. They apply to a whole step, before it is cut, so
-//! that values cross segments in the better layout too. Both reorder sums.
+//! that values cross segments in the better layout too. They reorder sums.
 
 mod channels_last;
 mod depthwise;
+mod pointwise;
 
 use std::borrow::Cow;
 
@@ -15,5 +16,6 @@ pub fn canonicalize<'a>(step: &'a Graph, level: RewriteLevel, target: &Target) -
         return Cow::Borrowed(step);
     }
     let expanded = target.has_slow_depthwise.then(|| depthwise::expand(step));
-    Cow::Owned(channels_last::sink_transposes(expanded.as_ref().unwrap_or(step)))
+    let with_products = pointwise::as_products(expanded.as_ref().unwrap_or(step));
+    Cow::Owned(channels_last::sink_transposes(&with_products))
 }
