@@ -5,6 +5,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::rows::{RowOf, Source};
 use super::{Buffer, Evidence, Execution, Plan, Runtime};
 use crate::ir::{Graph, Id, Op, Operands, PerNode};
 use crate::passes::segment::{Invocation, Slot};
@@ -42,7 +43,14 @@ impl Execution {
     pub fn recomputation(&self, output: usize, ty: &Type) -> Option<Recomputation> {
         let Execution { runtime, plan, slots, next, .. } = self;
         let first = *next;
-        let mut wanted = vec![plan.cut.outputs[output]];
+        let (slot, stored, row) = match plan.output_rows.of_output[output] {
+            Source::Row(RowOf { stack, index }) => {
+                let stack = &plan.cut.stacked_outputs[stack as usize];
+                (stack.slot, &stack.ty, Some(index as usize))
+            }
+            Source::Slot { .. } => (plan.cut.outputs[output], ty, None),
+        };
+        let mut wanted = vec![slot];
         let mut reports = Vec::new();
         for (number, &slot) in self.report_slots().iter().enumerate() {
             // A report that waits for a collective is on no check that the output depends on.
@@ -58,7 +66,7 @@ impl Execution {
         let mut values: FxHashMap<Slot, Id> = FxHashMap::default();
         if let Some(buffer) = slots.get(wanted[0]) {
             inputs.push(buffer.clone());
-            values.insert(wanted[0], graph.push_input(ty.clone()));
+            values.insert(wanted[0], graph.push_input(stored.clone()));
         }
         for (invocation, is_needed) in needed(plan, first, &wanted)?.into_iter().rev() {
             let segment = &plan.cut.segments[invocation.segment].graph;
@@ -91,6 +99,10 @@ impl Execution {
             values.extend(given.filter_map(|(&slot, id)| Some((slot, *ids.get(id)?))));
         }
         graph.outputs = wanted.iter().map(|slot| values[slot]).collect();
+        if let Some(start) = row {
+            let row = graph.push(Op::Slice { axis: 0, start, len: 1, stride: 1 }, &[graph.outputs[0]]);
+            graph.outputs[0] = graph.push(Op::Reshape(ty.shape.clone()), &[row]);
+        }
         let judgement =
             Judgement { evidence: self.evidence.clone(), value: plan.dependences.outputs[output], reports };
         Some(Recomputation { runtime: runtime.clone(), graph, inputs, scalars, judgement })

@@ -188,7 +188,12 @@ fn collectives_keep_their_order_among_independent_branches() {
         let sums: Vec<Tensor> =
             outputs.iter().rev().map(|it| world.all_reduce(own(it), ReduceOp::Sum)).collect();
         mark_step().unwrap();
-        assert!(sums.iter().map(value).eq(outputs.iter().rev().map(value)));
+        // The ranks' steps differ, so each may round its own outputs in its own way.
+        let own = Vec::from_iter(outputs.iter().rev().map(value));
+        let mut sent = Tensor::new(&own);
+        world.broadcast(&mut sent, 0);
+        assert_eq!(Vec::from_iter(sums.iter().map(value)), values(&sent));
+        assert_close(&sent, &own, 1e-6);
     });
 }
 
@@ -455,6 +460,67 @@ fn a_shared_tensor_can_be_read_while_its_step_waits_at_any_collective() {
             assert_eq!((value(&total), values(cell.wait())), (6.0, vec![7.0, 13.0]));
         });
     }
+}
+
+#[test]
+fn one_members_result_can_be_read_while_its_map_waits_at_a_collective() {
+    for reads_after in 0..2 {
+        sharing(move |world, cell| {
+            let members = Vec::from_iter((0..100).map(|member| Tensor::new([member as f32, 1.0])));
+            let mut total = Tensor::new(0f32);
+            if reads_after == 1 {
+                total = world.all_reduce(total + 1.0, ReduceOp::Sum);
+            }
+            if world.rank() == 1 {
+                mark_step().unwrap();
+                cell.wait();
+                dawdle();
+                assert_eq!(values(cell.wait()), [225.0, 1.0]);
+            }
+            let _results = (world.rank() == 0).then(|| {
+                let chain = |x: &Tensor| (0..20).fold((x * 2.0 - 1.0).square(), |x, _| x.abs());
+                let results = Vec::from_iter(members.iter().map(chain));
+                cell.get_or_init(|| results[8].clone());
+                results
+            });
+            let total = world.all_reduce(total + 1.0, ReduceOp::Sum);
+            mark_step().unwrap();
+            assert_eq!(value(&total), [2.0, 6.0][reads_after]);
+            if world.rank() == 0 {
+                let notes = markstep::Runtime::current().unwrap().recompiles();
+                assert!(
+                    notes.iter().flat_map(|it| &it.loops).any(|note| note.contains("was rolled as a map"))
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn an_ensemble_on_two_ranks_trains_as_on_one_in_a_few_launches() {
+    let members = Vec::from_iter((0..100).map(|_| mlp(&[8, 16, 4])));
+    let batch = wave(0.0, &[2, 6, 8]);
+    let trained = |world: &Group, x: &Tensor| {
+        let mut members = members.clone();
+        let mut optimizer = Sgd::new(0.1).momentum(0.9);
+        for _ in 0..3 {
+            let (_, mut grads) = value_and_grad(&mut members, |members| {
+                members.iter().map(|member| forward(member, x).square().mean(..)).sum()
+            });
+            world.average_gradients(&mut grads);
+            optimizer.step(&mut members, grads);
+            mark_step().unwrap();
+        }
+        Vec::from_iter(members.named_tensors().iter().flat_map(|(_, it)| it.to_vec::<f32>().unwrap()))
+    };
+    let expected = on_interpreter(|| values(&Tensor::new(trained(&markstep::parallel::world(), &batch))));
+    on_devices(|runtime| {
+        let job = |world: &Group| Ok(trained(world, &batch.i(world.rank())));
+        let replicas = spawn(0..2, job).unwrap();
+        // One for each of a member's four tensors, and the programs before and after them.
+        assert!(runtime.metrics().last_step_segments <= 7, "{}", runtime.metrics());
+        replicas.into_iter().for_each(|weights| assert_close(&Tensor::new(weights), &expected, 1e-5));
+    });
 }
 
 #[test]

@@ -39,7 +39,7 @@ pub enum Reason {
     Scattered,
     UnreadRows,
     PastLimits,
-    Collectives,
+    Shards,
     Memory,
     Slower(Estimates),
 }
@@ -143,9 +143,7 @@ impl fmt::Display for Reason {
             Reason::Scattered => "it shares many tensors with code that is not rolled",
             Reason::UnreadRows => "it would stack many values, of which few are read",
             Reason::PastLimits => "its stacks or its body would be past the limits on rank, size or nesting",
-            Reason::Collectives => {
-                "it needs its tensors stored as stacks, which a step with collectives or shards does not do"
-            }
+            Reason::Shards => "it needs its tensors stored as stacks, which a sharded step does not do",
         })
     }
 }

@@ -113,11 +113,9 @@ impl Roller<'_> {
     }
 
     fn outermost(&mut self, Found { mut loops, irregular }: Found) -> Option<Rolled> {
-        if !self.chooser.target.stores_stacks
-            || self.listing.graph.iter().any(|(_, it)| it.op.is_collective())
-        {
+        if !self.chooser.target.stores_stacks {
             for it in loops.iter().filter(|it| !it.varying_inputs(self.listing).is_empty()) {
-                self.leave(&stretch_of(it), Reason::Collectives);
+                self.leave(&stretch_of(it), Reason::Shards);
             }
             loops.clear();
         } else {
