@@ -46,11 +46,17 @@ impl SparseProduct<'_> {
         let (rows, last_source) = (totals.len() / self.width, (self.table.len() / self.width - 1) as i64);
         let own = self.places.iter().map(|&place| (place as usize).wrapping_sub(first)).enumerate();
         for (index, row) in own.filter(|&(_, row)| row < rows) {
-            let totals = totals[row * self.width..][..self.width].iter_mut();
-            let source = &self.table[self.sources[index].clamp(0, last_source) as usize * self.width..];
-            match (self.is_kept[index], self.scales[index], self.fills[index]) {
-                (0, _, fill) => totals.for_each(|total| *total += fill.as_()),
-                (_, scale, _) => totals.zip(source).for_each(|(total, x)| *total += (x * scale).as_()),
+            let totals = &mut totals[row * self.width..][..self.width];
+            let source =
+                &self.table[self.sources[index].clamp(0, last_source) as usize * self.width..][..self.width];
+            if self.is_kept[index] == 0 {
+                totals.iter_mut().for_each(|total| *total += self.fills[index].as_());
+                continue;
+            }
+            let scale = self.scales[index];
+            // A `zip` is not always inlined, and then does not vectorise.
+            for column in 0..self.width {
+                totals[column] += (source[column] * scale).as_();
             }
         }
     }

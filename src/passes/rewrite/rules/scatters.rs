@@ -83,7 +83,8 @@ fn coalesced(terms: &mut Terms, indices: Class, updates: Class, ty: &Type) -> Op
     let list = Type::new(terms.ty(indices).dtype, &[terms.ty(indices).elements()]);
     let (rows, pairs) = (ty.with_size(0, list.shape[0]), list.shape[0].checked_sub(1)?);
     let (indices, updates) = (terms.reshape(indices, &list.shape)?, terms.reshape(updates, &rows.shape)?);
-    let order = terms.add(Op::Argsort { axis: 0, descending: false, first: None }, &[indices])?;
+    let keys = narrowed(terms, indices, ty.shape[0])?;
+    let order = terms.add(Op::Argsort { axis: 0, descending: false, first: None }, &[keys])?;
     let [sorted, updates] =
         [indices, updates].map(|x| terms.add(Op::Gather(Indexing { axis: 0, batch: 0 }), &[x, order]));
     let [before, after] =
@@ -99,4 +100,16 @@ fn coalesced(terms: &mut Terms, indices: Class, updates: Class, ty: &Type) -> Op
     let (raised, zeros) =
         (terms.binary(Binary::Mul, raised, firsts)?, terms.constant(Number::Int(0), &rows)?);
     Some([terms.add(ROWS, &[none, places, raised])?, terms.add(ROWS, &[zeros, places, updates?])?])
+}
+
+/// Keys of 32 bits sort several times faster. Indices outside the `rows`, which a scatter skips, may get the same key.
+fn narrowed(terms: &mut Terms, indices: Class, rows: usize) -> Option<Class> {
+    let ty = terms.ty(indices).clone();
+    if ty.dtype != DType::I64 || i32::try_from(rows).is_err() {
+        return Some(indices);
+    }
+    let [least, greatest] = [-1, rows as i128].map(|bound| terms.constant(Number::Int(bound), &ty));
+    let raised = terms.binary(Binary::Max, indices, least?)?;
+    let clamped = terms.binary(Binary::Min, raised, greatest?)?;
+    terms.add(Op::Convert(DType::I32), &[clamped])
 }
