@@ -194,6 +194,14 @@ pub trait Storage: Any + Send + Sync {
 /// Makes an array on the host.
 pub type Producer = dyn Fn(&Type) -> Result<Literal> + Send + Sync;
 
+/// Repeats the element with these bits.
+pub fn filler(bits: u64) -> Arc<Producer> {
+    Arc::new(move |ty| match bits {
+        0 => Literal::zeros(ty.clone()),
+        _ => Literal::from_bits(ty.clone(), std::iter::repeat(bits)),
+    })
+}
+
 /// Keeps an array alive and unchanged for as long as it is held.
 pub type Lender = Arc<dyn AsRef<dyn Storage> + Send + Sync>;
 

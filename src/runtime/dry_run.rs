@@ -7,15 +7,15 @@ use super::diagnostics::explain::Trigger;
 use super::diagnostics::lines;
 use super::plan::{Plan, Runnable, Tally};
 use super::{Buffer, KEPT_REPORTS, Runtime, Shared};
-use crate::backend::{Producer, Work};
+use crate::backend::{Work, filler};
 use crate::passes::pipeline::Step;
 use crate::passes::segment::Cut;
-use crate::types::{Literal, Result, Sharding, Type};
+use crate::types::{Result, Sharding, Type};
 
 impl Runtime {
     /// Zeros in place of an array's shards, so that the host need not make the array.
     pub(crate) fn blank_shards(&self, ty: &Type, sharding: &Arc<Sharding>) -> Result<Buffer> {
-        let zeros: Arc<Producer> = Arc::new(|ty| Literal::zeros(ty.clone()));
+        let zeros = filler(0);
         let shard = |&device: &usize| self.upload_deferred(&zeros, &sharding.tile(ty), device);
         Ok(self.joined(sharding, sharding.devices().iter().map(shard).collect::<Result<_>>()?))
     }

@@ -102,30 +102,33 @@ impl Execution {
 
     /// A GPU starts a copy only once the work that is already queued has ended, so one between two launches would leave it idle.
     fn upload_packs(&mut self) -> Result<()> {
-        let plan = self.plan.clone();
-        for invocation in &plan.cut.invocations {
-            if let Runnable::Program(program) = &plan.runnables[invocation.segment] {
-                self.pack(program, invocation)?;
-            }
-        }
-        Ok(())
+        let numbers = |invocation: &Invocation| match &self.plan.runnables[invocation.segment] {
+            Runnable::Program(program) => Some(self.numbers(program, invocation)),
+            Runnable::Collective => None,
+        };
+        let all = Vec::from_iter(self.plan.cut.invocations.iter().filter_map(numbers));
+        self.packs.keep_only(all.iter().map(|numbers| &numbers[..]));
+        all.iter().try_for_each(|numbers| self.pack(numbers).map(drop))
     }
 
-    /// The invocation's run-time scalars on the device, if it has any.
-    fn pack(&mut self, program: &Compiled, invocation: &Invocation) -> Result<Option<Buffer>> {
-        if program.scalars == 0 {
+    /// The invocation's run-time scalars.
+    fn numbers(&self, program: &Compiled, invocation: &Invocation) -> SmallVec<[u64; 32]> {
+        invocation.scalars[..program.scalars].iter().map(|&it| self.scalars[it]).collect()
+    }
+
+    /// The numbers on the device, if there are any.
+    fn pack(&mut self, numbers: &[u64]) -> Result<Option<Buffer>> {
+        if numbers.is_empty() {
             return Ok(None);
         }
-        let pack: SmallVec<[u64; 32]> =
-            invocation.scalars[..program.scalars].iter().map(|&it| self.scalars[it]).collect();
         let upload = || {
-            let literal = Literal::from_slice(&pack, &[pack.len()]);
+            let literal = Literal::from_slice(numbers, &[numbers.len()]);
             match self.plan.mesh.as_deref() {
                 Some(mesh) => self.runtime.upload_shards(&literal, &Sharding::replicated(1, mesh)),
                 None => self.runtime.upload(&literal, self.device),
             }
         };
-        self.packs.get(&pack, upload).map(Some)
+        self.packs.get(numbers, upload).map(Some)
     }
 
     pub fn resume(&mut self, result: Buffer) {
@@ -214,7 +217,7 @@ impl Execution {
 
     /// Returns how many inputs were overwritten.
     fn launch(&mut self, program: &Compiled, invocation: &Invocation) -> Result<usize> {
-        let pack = self.pack(program, invocation)?;
+        let pack = self.pack(&self.numbers(program, invocation))?;
         let (shared, device, slots) = (&*self.runtime.0, self.device, &mut self.slots);
         let buffers: SmallVec<[Buffer; 32]> =
             invocation.inputs.iter().map(|input| slots.take(input)).chain(pack).collect();

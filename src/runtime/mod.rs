@@ -56,7 +56,7 @@ pub use verdict::{Evidence, Suspect, Verdict};
 
 use crate::backend::cpu::tuning;
 use crate::backend::dry_run::compiler::Compiler;
-use crate::backend::{Backend, Described, DryRun, Gpu, Interpreter, Pjrt, Producer, Storage};
+use crate::backend::{Backend, Described, DryRun, Gpu, Interpreter, Pjrt, Producer, Storage, filler};
 use crate::ir::Fingerprint;
 use crate::passes::pad::History;
 use crate::target::Target;
@@ -243,6 +243,19 @@ impl Runtime {
         device: usize,
     ) -> Result<Buffer> {
         Ok(self.uploaded(self.0.backend.upload_deferred(produce, ty, device)?, ty, device))
+    }
+
+    /// An array of this element. Later steps may be given the same buffer, so none can overwrite it.
+    pub(crate) fn shared_fill(&self, bits: u64, ty: &Type, device: usize) -> Result<Buffer> {
+        let Shared { caches, config, target, .. } = &*self.0;
+        let fill = (bits, ty.clone(), device);
+        if let Some(buffer) = caches.fills.lock().get(&fill) {
+            return Ok(buffer);
+        }
+        let buffer = self.upload_deferred(&filler(bits), ty, device)?;
+        let max_bytes = target.memory_bytes.map_or(64 << 20, |memory| memory / 32);
+        caches.fills.lock().keep(fill, buffer.clone(), config.cache_entries, max_bytes);
+        Ok(buffer)
     }
 
     fn uploaded(&self, storage: Box<dyn Storage>, ty: &Type, device: usize) -> Buffer {

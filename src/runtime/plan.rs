@@ -80,6 +80,12 @@ impl Packs {
         Ok(buffer)
     }
 
+    /// Frees the last step's, but for these. A new one then usually gets the same address, and a CUDA graph need not be patched.
+    pub fn keep_only<'a>(&mut self, packs: impl Iterator<Item = &'a [u64]>) {
+        self.present.extend(packs.filter_map(|pack| self.previous.remove_entry(pack)));
+        self.previous.clear();
+    }
+
     /// Those that this step has used, for the next.
     pub fn take_used(&mut self) -> Packs {
         Packs { previous: std::mem::take(&mut self.present), ..Packs::default() }
@@ -150,6 +156,10 @@ impl Plan {
     /// Whether the input with this number is stacked or padded before the first launch.
     pub fn rearranges(&self, input: usize) -> bool {
         self.is_rearranged.get(input) == Some(&true)
+    }
+
+    pub fn has_run(&self) -> bool {
+        !self.packs.lock().is_empty()
     }
 
     pub fn programs(&self) -> impl Iterator<Item = &Arc<Compiled>> {

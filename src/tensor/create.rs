@@ -1,7 +1,5 @@
 //! Tensors from host data, and filled ones.
 
-use std::sync::Arc;
-
 use super::arguments::sizes;
 use super::{Int, Ints, Tensor};
 use crate::ir::Op;
@@ -168,10 +166,6 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn repeating(bits: u64, ty: Type) -> Tensor {
-        let fill = move |ty: &Type| match bits {
-            0 => Literal::zeros(ty.clone()),
-            _ => Literal::from_bits(ty.clone(), std::iter::repeat(bits)),
-        };
-        Tensor::plain(trace::deferred(ty, Arc::new(fill)))
+        Tensor::plain(trace::filled(bits, ty))
     }
 }

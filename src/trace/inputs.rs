@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::cursor::LogCursor;
 use super::results::{ResultState, SharedStored, Stored};
 use super::snapshot::{Input, Snapshot};
+use super::stored::Need;
 use super::{Handle, stored};
 use crate::runtime::{Buffer, Evidence, Inputs, Plan, Runtime, Suspect};
 use crate::types::{Result, Sharding};
@@ -82,8 +83,12 @@ impl Gatherer<'_> {
 
     fn bring(&self, position: usize, stored: &SharedStored, array: &Handle) -> Result<Buffer> {
         let Some(mesh) = &self.plan.mesh else {
-            let is_rearranged = self.plan.rearranges(position);
-            return stored::to_device(stored, &array.kind().ty, self.runtime, self.device, is_rearranged);
+            let need = match self.plan.rearranges(position) {
+                true => Need::Rearranged,
+                false if self.plan.has_run() => Need::Recurring,
+                false => Need::Plain,
+            };
+            return stored::to_device(stored, &array.kind().ty, self.runtime, self.device, need);
         };
         let sharding = self.snapshot.shardings.get(position).and_then(Option::as_ref);
         stored::to_mesh(array, self.runtime, mesh, sharding)
@@ -99,7 +104,7 @@ impl Gatherer<'_> {
         }
         on_host.sort_by_key(|(_, ty)| Reverse(ty.bytes()));
         for (stored, ty) in on_host {
-            stored::to_device(stored, ty, self.runtime, self.device, false)?;
+            stored::to_device(stored, ty, self.runtime, self.device, Need::Plain)?;
         }
         Ok(())
     }

@@ -46,7 +46,8 @@ pub use plans::{assert_no_recompile, plan_for, resume_variations, variations};
 pub use precompile::precompile;
 pub use record::{
     KindSource, attribute_to_caller, attribute_to_maker, checked, collective, deferred,
-    discard_collectives_on_panic, host, placed, placeholder, record, record_op, record_results, scalar,
+    discard_collectives_on_panic, filled, host, placed, placeholder, record, record_op, record_results,
+    scalar,
 };
 pub use recorder::Frame;
 pub use step::{finish_step, mark_step, queue_step};

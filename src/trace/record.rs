@@ -126,6 +126,11 @@ pub fn deferred(ty: Type, produce: Arc<Producer>) -> Handle {
     data(input_kind(ty), Stored::Deferred(produce))
 }
 
+#[track_caller]
+pub fn filled(bits: u64, ty: Type) -> Handle {
+    data(input_kind(ty), Stored::Filled(bits))
+}
+
 /// The value of an array that is not pending. It goes through the host when it is needed, so no device gets more than its shard.
 #[track_caller]
 pub fn placed(source: &Handle, sharding: Option<Arc<Sharding>>) -> Handle {

@@ -17,6 +17,8 @@ pub enum Stored {
     Host(Arc<Literal>),
     /// Host data that is produced only if something needs it.
     Deferred(Arc<Producer>),
+    /// Every element has these bits.
+    Filled(u64),
     /// Where it was computed, and then each other device that has needed it. It is a suspect if it may depend on bad data.
     Device(SmallVec<[Buffer; 2]>, Option<Suspect>),
     Failed(Arc<Error>),

@@ -6,6 +6,7 @@ use smallvec::smallvec;
 
 use super::results::{SharedStored, Stored};
 use super::{Handle, context, plan_for};
+use crate::backend::filler;
 use crate::ir::{Fingerprint, Id};
 use crate::passes::pipeline::Step;
 use crate::runtime::{Buffer, Execution, Inputs, Recomputation, Runtime, Suspect, Trigger};
@@ -92,6 +93,7 @@ pub fn to_host(array: &Handle) -> Result<Arc<Literal>> {
             drop(state);
             produce(&array.kind().ty).map(Arc::new)
         }
+        &Stored::Filled(bits) => filler(bits)(&array.kind().ty).map(Arc::new),
         Stored::Device(copies, suspect) => {
             let buffer = copies[0].clone();
             let suspect = suspect.clone();
@@ -104,14 +106,25 @@ pub fn to_host(array: &Handle) -> Result<Arc<Literal>> {
     }
 }
 
-/// The value then stays on `device`. Host data that `is_rearranged` goes up only in its new form, for [`replace_copy`].
+/// What a step does with an input.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Plain,
+    /// The step has run before, so is likely to ask for the same again.
+    Recurring,
+    /// It is stacked or padded. Host data goes up only in that form, for [`replace_copy`].
+    Rearranged,
+}
+
+/// The value then stays on `device`.
 pub fn to_device(
     stored: &SharedStored,
     ty: &Type,
     runtime: &Runtime,
     device: usize,
-    is_rearranged: bool,
+    need: Need,
 ) -> Result<Buffer> {
+    let is_rearranged = need == Need::Rearranged;
     let mut state = stored.lock();
     // Host data goes up under the lock, so that threads which share it make one copy between them.
     let uploaded = match &*state {
@@ -126,10 +139,15 @@ pub fn to_device(
         Stored::Device(copies, _) => runtime.adopt(&copies[0], ty, device)?,
         Stored::Host(literal) if is_rearranged => return Ok(runtime.staged(literal.clone(), device)),
         // A dry run makes no initial weights, which may be more than the host can hold.
-        Stored::Deferred(_) if is_rearranged && runtime.is_dry_run() => {
+        Stored::Deferred(_) | Stored::Filled(_) if is_rearranged && runtime.is_dry_run() => {
             return Ok(runtime.staged(Literal::zeros(ty.clone())?.into(), device));
         }
         Stored::Deferred(produce) if is_rearranged => return Ok(runtime.staged(produce(ty)?.into(), device)),
+        &Stored::Filled(bits) => match need {
+            Need::Plain => runtime.upload_deferred(&filler(bits), ty, device)?,
+            Need::Recurring => runtime.shared_fill(bits, ty, device)?,
+            Need::Rearranged => return Ok(runtime.staged(filler(bits)(ty)?.into(), device)),
+        },
         Stored::Host(literal) => runtime.upload(literal, device)?,
         Stored::Deferred(produce) => runtime.upload_deferred(produce, ty, device)?,
         Stored::Failed(error) => return Err(Error::clone(error)),
@@ -148,7 +166,8 @@ pub fn to_mesh(
 ) -> Result<Buffer> {
     let stored = settled(array)?;
     let Some(sharding) = sharding else {
-        let copies = mesh.iter().map(|&device| to_device(&stored, &array.kind().ty, runtime, device, false));
+        let copies =
+            mesh.iter().map(|&device| to_device(&stored, &array.kind().ty, runtime, device, Need::Plain));
         return runtime.replicated(copies.collect::<Result<_>>()?, &array.kind().ty, mesh);
     };
     if let Some((buffer, _)) = on_device(&stored) {

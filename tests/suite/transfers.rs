@@ -61,6 +61,26 @@ fn the_largest_input_goes_up_first() {
     );
 }
 
+#[test]
+fn zeros_that_each_step_makes_anew_stay_on_the_device_and_stay_zero() {
+    on_remote(
+        |_| {},
+        |_, log| {
+            let x = counting(4);
+            for step in 0..5 {
+                log.take();
+                // Each result could take over the memory of what it adds to.
+                let sums = [Tensor::zeros([4, WIDTH]) + &x, x.zeros_like() - &x, x.ones_like() + &x];
+                mark_step().unwrap();
+                if step > 1 {
+                    assert_stays_on_the_device(&log.take(), 0);
+                }
+                assert_eq!(sums.each_ref().map(|sum| floats(sum)[3 * WIDTH]), [3.0, -3.0, 4.0]);
+            }
+        },
+    );
+}
+
 /// The first three span the range.
 const SIZES: [usize; 6] = [32, 17, 23, 29, 18, 31];
 const WIDTH: usize = 100;

@@ -37,8 +37,8 @@ pub fn trim_heap() {
     }
 }
 
-/// Has glibc reuse large blocks, unless the user has tuned it. XLA allocates scratch memory and outputs afresh for each
-/// run, and by default every page of those would be given back, and then be faulted in and zeroed again.
+/// Has glibc reuse large blocks, unless the user has tuned it. A CPU's scratch memory and outputs, and the batches for any
+/// device, are allocated afresh for each step. By default every page of those would be given back, and then be faulted in and zeroed again.
 pub fn keep_freed_blocks() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     if is_allowed() {

@@ -110,9 +110,7 @@ impl Client {
                 if client.has_kernels && plugin.clients.iter().all(|(.., other)| !other.has_kernels) {
                     handlers::register_all(client.api).map_err(failed)?;
                 }
-                if client.is_cpu() {
-                    tuning::keep_freed_blocks();
-                }
+                tuning::keep_freed_blocks();
                 let client = Box::leak(Box::new(client));
                 plugin.clients.push((cpu_devices, gpu.clone(), client));
                 Ok(client)

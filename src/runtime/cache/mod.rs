@@ -1,11 +1,13 @@
 //! Plans by the hash of their step, and programs by that of their segment.
 
 pub mod disk;
+mod fills;
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
 
 use disk::DiskCache;
+use fills::Fills;
 use lru::LruCache;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -26,6 +28,7 @@ pub struct Caches {
     pinned: Mutex<FxHashMap<Fingerprint, ProgramCell>>,
     pub disk: Option<DiskCache>,
     pub sizes: History,
+    pub fills: Mutex<Fills>,
 }
 
 impl Caches {
@@ -41,6 +44,7 @@ impl Caches {
             pinned: Mutex::default(),
             disk,
             sizes: History::default(),
+            fills: Mutex::default(),
         }
     }
 
