@@ -9,6 +9,7 @@ mod collective;
 mod control_flow;
 mod conv;
 mod extreme;
+mod filter_gradient;
 mod fusion;
 mod guard;
 mod hazards;
