@@ -3,6 +3,7 @@
 use super::admission::Admission;
 use super::api::{self, Api, Failure};
 use super::donated::Donated;
+use super::reader::Reader;
 use super::spares::Spares;
 use super::sys::{self, Handle};
 use crate::backend::cpu;
@@ -21,8 +22,9 @@ pub struct Device {
     memory_bytes: Option<usize>,
     pub donated: Donated,
     pub admission: Admission,
-    /// Only a GPU has them.
+    /// Only a GPU has these two.
     pub spares: Option<Spares>,
+    pub reader: Option<Reader>,
 }
 
 impl Device {
@@ -51,6 +53,7 @@ impl Device {
                 donated: Donated::default(),
                 admission: Admission::new(api),
                 spares: (platform == "cuda").then(|| Spares::new(api, client, handle)),
+                reader: (platform == "cuda").then(|| Reader::new(api, handle)).flatten(),
             })
         }
     }
