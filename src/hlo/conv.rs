@@ -2,14 +2,12 @@
 
 use super::builder::{Builder, Value};
 use super::proto::{self, int64s};
-use super::{filter_gradient, sum};
+use super::sum;
 use crate::ir::{Conv, Window};
 use crate::types::{DType, Number, Type};
 
 pub fn lower(b: &mut Builder, conv: &Conv, x: &[Value], types: &[&Type], ty: &Type) -> Value {
-    if let Some(gradient) = filter_gradient::lower(b, conv, x, types, ty) {
-        gradient
-    } else if conv.groups > 1 && ty.dtype == DType::F64 {
+    if conv.groups > 1 && ty.dtype == DType::F64 {
         by_group(b, conv, x, types, ty)
     } else {
         emit(b, conv, x, [types[0], types[1]], ty)

@@ -9,7 +9,6 @@ mod collective;
 mod control_flow;
 mod conv;
 mod extreme;
-mod filter_gradient;
 mod fusion;
 mod guard;
 mod hazards;

@@ -13,7 +13,6 @@ const KERNELS: &[Registration] = &[
     Registration::new(kernel::ATTENTION, half_products::attention).early(),
     Registration::new(kernel::ATTENTION_GRADIENTS, half_products::attention).early(),
     Registration::new(kernel::PIVOT, pivot::of_whole_row).early(),
-    Registration::for_primitives(kernel::FILTER_GRADIENT),
 ];
 
 /// About 70% of the data sheet's rates for products, and 90% for a copy.

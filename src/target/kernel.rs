@@ -27,8 +27,6 @@ pub const PRODUCT: &str = "markstep_product";
 pub const LINEAR: &str = "markstep_linear";
 pub const LOOKUP: &str = "markstep_lookup";
 pub const CONVOLUTION: &str = "markstep_convolution";
-/// cuDNN's, for the gradient of a grouped convolution by its filter.
-pub const FILTER_GRADIENT: &str = "__cudnn$convBackwardFilter";
 pub const FOLD: &str = "markstep_fold";
 pub const SPARSE: &str = "markstep_sparse";
 /// Stands in for the function of this name: the `i64` position of the first greatest element, or NaN, along the axis that

@@ -87,26 +87,22 @@ impl Api {
         if error.is_null() { Ok(arguments.fields) } else { Err(unsafe { self.take_error(error) }) }
     }
 
-    /// A function of an extension, given the extension's type and the function's position in it.
+    /// Calls a function of an extension, given the extension's type and the function's position in it.
     ///
     /// # Safety
-    /// An extension of that type must have such a function.
-    pub unsafe fn extension(&self, (kind, position): (c_int, usize)) -> Option<Function> {
+    /// The extension must have such a function, and the arguments must meet its contract.
+    pub unsafe fn call_extension(
+        &self,
+        (kind, position): (c_int, usize),
+        arguments: Handle,
+    ) -> Result<(), Failure> {
         // SAFETY: extensions form a list that lives as long as the library, and functions follow each one's header.
         unsafe {
             let mut chain = std::iter::successors(Some(self.extensions), |it| it.as_ref().map(|it| it.next));
-            let extension = chain.find(|it| it.as_ref().is_some_and(|it| it.kind == kind))?;
-            Some(*extension.add(1).cast::<Function>().add(position))
-        }
-    }
-
-    /// # Safety
-    /// As for [`Api::extension`], and the arguments must meet the function's contract.
-    pub unsafe fn call_extension(&self, function: (c_int, usize), arguments: Handle) -> Result<(), Failure> {
-        let lacking = || Failure::new(format!("the plugin lacks extension {}", function.0));
-        // SAFETY: the caller's contract, and a returned error belongs to the caller.
-        unsafe {
-            let error = self.extension(function).ok_or_else(lacking)?(arguments);
+            let found = chain.find(|it| it.as_ref().is_some_and(|it| it.kind == kind));
+            let extension =
+                found.ok_or_else(|| Failure::new(format!("the plugin lacks extension {kind}")))?;
+            let error = (*extension.add(1).cast::<Function>().add(position))(arguments);
             if error.is_null() { Ok(()) } else { Err(self.take_error(error)) }
         }
     }

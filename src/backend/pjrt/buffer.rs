@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::api::Failure;
 use super::client::Client;
 use super::event::Event;
-use super::reader::Reader;
 use super::sys::{self, Handle, Struct};
 use crate::backend::{Completion, Lender, Storage};
 use crate::types::{Error, Literal, Result, Type};
@@ -122,14 +121,6 @@ impl Buffer {
         Ok(unsafe { self.client.api.call(arguments) }?.device_memory_ptr.cast())
     }
 
-    fn reader(&self) -> Option<&'static Reader> {
-        // SAFETY: the handle is live.
-        let found =
-            unsafe { self.client.api.call(sys::BufferDevice { buffer: self.handle, ..Default::default() }) };
-        let handle = found.ok()?.device;
-        self.client.devices.iter().find(|device| device.handle == handle)?.reader.as_ref()
-    }
-
     fn finish(&self) -> Result<(), Failure> {
         // SAFETY: the event is ours.
         unsafe { self.client.api.finish(self.ready_event()?) }
@@ -156,12 +147,6 @@ impl Storage for Buffer {
         // The plugin would hand even this copy to another thread.
         if self.client.has_kernels {
             literal.bytes_mut().copy_from_slice(&self.host_bytes(ty)?);
-            return Ok(literal);
-        }
-        // SAFETY: the handle is live, and the runtime gives the array's own type.
-        let read = self.reader().map(|reader| unsafe { reader.read(self.handle, literal.bytes_mut()) });
-        // If that fails, the plugin says why.
-        if let Some(Ok(())) = read {
             return Ok(literal);
         }
         // Without a layout the plugin would use the device's own, which need not be row-major.

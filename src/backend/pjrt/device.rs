@@ -3,7 +3,6 @@
 use super::admission::Admission;
 use super::api::{self, Api, Failure};
 use super::donated::Donated;
-use super::reader::Reader;
 use super::spares::Spares;
 use super::sys::{self, Handle};
 use crate::backend::cpu;
@@ -22,9 +21,8 @@ pub struct Device {
     memory_bytes: Option<usize>,
     pub donated: Donated,
     pub admission: Admission,
-    /// Only a GPU has these two.
+    /// Only a GPU has them.
     pub spares: Option<Spares>,
-    pub reader: Option<Reader>,
 }
 
 impl Device {
@@ -53,7 +51,6 @@ impl Device {
                 donated: Donated::default(),
                 admission: Admission::new(api),
                 spares: (platform == "cuda").then(|| Spares::new(api, client, handle)),
-                reader: (platform == "cuda").then(|| Reader::new(api, handle)).flatten(),
             })
         }
     }

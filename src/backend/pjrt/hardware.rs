@@ -1,10 +1,8 @@
 //! Finds out which accelerators the machine has, before a plugin is fetched for them.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 
 use libloading::Library;
-
-use super::driver;
 
 /// What Open MPI and MPICH call a process's index among those of its machine, and their number.
 const LOCAL_RANK_VARIABLES: [[&str; 2]; 2] =
@@ -19,27 +17,36 @@ pub struct Gpus {
 impl Gpus {
     /// Asks NVIDIA's driver. The error completes a sentence.
     pub fn find() -> Result<Gpus, String> {
+        const NO_DEVICE: c_int = 100;
         const CAPABILITY_ATTRIBUTES: [c_int; 2] = [75, 76];
-        let mut version = 0;
-        let mut count = 0;
-        let mut oldest = [c_int::MAX; 2];
-        // SAFETY: each pointer is to a local.
-        unsafe {
-            driver::init(0)?;
-            driver::version(&raw mut version)?;
-            driver::device_count(&raw mut count)?;
-            for ordinal in 0..count {
-                let mut device = 0;
-                let mut capability = [0; 2];
-                driver::device(&raw mut device, ordinal)?;
-                for (part, attribute) in capability.iter_mut().zip(CAPABILITY_ATTRIBUTES) {
-                    driver::attribute(part, attribute, device)?;
-                }
-                oldest = oldest.min(capability);
-            }
+        // SAFETY: it is the driver, which the plugin would load too. It starts threads, so it is never unloaded.
+        let driver = unsafe { Library::new("libcuda.so.1") }
+            .map_err(|_| "this machine has no NVIDIA driver: libcuda.so.1 does not load")?;
+        let driver = Box::leak(Box::new(driver));
+        let checked = |name: &str, status: Option<c_int>| match status {
+            Some(0) => Ok(()),
+            Some(NO_DEVICE) => Err("NVIDIA's driver finds no GPU".to_string()),
+            Some(status) => Err(format!("NVIDIA's driver fails in {name}, with error {status}")),
+            None => Err(format!("NVIDIA's driver lacks {name}")),
+        };
+        macro_rules! call {
+            ($name:literal($($argument:expr => $ty:ty),*)) => {
+                // SAFETY: the signature is that of `cuda.h`, and each pointer is to a local.
+                checked($name, unsafe { driver.get::<unsafe extern "C" fn($($ty),*) -> c_int>($name).ok().map(|it| it($($argument),*)) })?
+            };
         }
-        if count == 0 {
-            return Err(driver::no_device());
+        let (mut version, mut count, mut oldest) = (0, 0, [c_int::MAX; 2]);
+        call!("cuInit"(0 => c_uint));
+        call!("cuDriverGetVersion"(&raw mut version => *mut c_int));
+        call!("cuDeviceGetCount"(&raw mut count => *mut c_int));
+        checked("", Some(if count > 0 { 0 } else { NO_DEVICE }))?;
+        for ordinal in 0..count {
+            let (mut device, mut capability) = (0, [0; 2]);
+            call!("cuDeviceGet"(&raw mut device => *mut c_int, ordinal => c_int));
+            for (part, attribute) in capability.iter_mut().zip(CAPABILITY_ATTRIBUTES) {
+                call!("cuDeviceGetAttribute"(part => *mut c_int, attribute => c_int, device => c_int));
+            }
+            oldest = oldest.min(capability);
         }
         let cuda = match version {
             13_000.. if oldest >= [7, 5] => 13,

@@ -9,7 +9,6 @@ mod custom_calls;
 mod described;
 mod device;
 mod donated;
-mod driver;
 mod event;
 mod executable;
 mod ffi;
@@ -19,7 +18,6 @@ mod install;
 #[cfg(feature = "mpi")]
 mod key_values;
 mod options;
-mod reader;
 mod spares;
 mod survey;
 mod sys;

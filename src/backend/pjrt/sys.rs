@@ -26,16 +26,6 @@ pub struct Extension {
     pub next: *const Extension,
 }
 
-/// `PJRT_Wait_Until_Buffer_Ready_On_Stream`, the second function of the extension in `pjrt_c_api_stream_extension.h`.
-pub const WAIT_ON_STREAM: (c_int, usize) = (3, 1);
-
-#[repr(C)]
-pub struct WaitOnStream {
-    pub struct_size: usize,
-    pub stream: isize,
-    pub buffer: Handle,
-}
-
 #[repr(C)]
 pub struct Version {
     pub major: c_int,
@@ -180,7 +170,6 @@ structs! {
         device_description: Handle, device_kind: *const c_char, device_kind_size: usize,
     }
     DeviceGetDescription "PJRT_Device_GetDescription" at 29 { device: Handle, device_description: Handle }
-    DeviceHardwareId "PJRT_Device_LocalHardwareId" at 31 { device: Handle, local_hardware_id: c_int }
     DeviceDefaultMemory "PJRT_Device_DefaultMemory" at 33 { device: Handle, memory: Handle }
     DeviceMemoryStats "PJRT_Device_MemoryStats" at 34 {
         device: Handle, bytes_in_use: i64, peak_bytes_in_use: i64, peak_bytes_in_use_is_set: bool,
@@ -228,7 +217,6 @@ structs! {
     BufferToHost "PJRT_Buffer_ToHostBuffer" at 70 {
         src: Handle, host_layout: *mut Struct<MemoryLayout>, dst: *mut u8, dst_size: usize, event: Handle,
     }
-    BufferDevice "PJRT_Buffer_Device" at 65 { buffer: Handle, device: Handle }
     BufferReadyEvent "PJRT_Buffer_ReadyEvent" at 72 { buffer: Handle, event: Handle }
     BufferMemory "PJRT_Buffer_OpaqueDeviceMemoryDataPointer" at 76 { buffer: Handle, device_memory_ptr: Handle }
     TopologyCreate "PJRT_TopologyDescription_Create" at 82 {
