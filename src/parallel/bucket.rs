@@ -20,7 +20,8 @@ const FULL_COUNT: usize = 64;
 /// A list with so many members, each this small, would need many collectives for few bytes.
 const MIN_MEMBERS: usize = 32;
 const MAX_MEMBER_BYTES: usize = FULL_BYTES / 4;
-const FULL_STACK_BYTES: usize = 16 * FULL_BYTES;
+/// All of such a list's tensors are held at once. A stack is not divided, since the members' loop would then not roll.
+const MAX_LIST_BYTES: usize = 1 << 30;
 
 /// Each tensor's part of the result of its bucket's collective.
 #[track_caller]
@@ -123,21 +124,27 @@ fn buckets(tensors: &[Tensor], names: &[String]) -> Vec<Vec<usize>> {
 fn stacks(tensors: &[Tensor], names: &[String]) -> Vec<Vec<usize>> {
     let places = Vec::from_iter(names.iter().map(|name| submodule(name)));
     let mut member_bytes = FxHashMap::<&str, usize>::default();
+    let mut list_bytes = FxHashMap::<&str, usize>::default();
     for (tensor, (member, _)) in tensors.iter().zip(&places) {
         *member_bytes.entry(member).or_default() += tensor.ty().bytes();
+        *list_bytes.entry(list_of(member)).or_default() += tensor.ty().bytes();
     }
     let mut alike = IndexMap::<_, Vec<usize>, FxBuildHasher>::default();
     for (index, &(member, within)) in places.iter().enumerate() {
-        if !member.is_empty() && member_bytes[member] <= MAX_MEMBER_BYTES {
-            let list = member.trim_end_matches(|it: char| it.is_ascii_digit());
+        let list = list_of(member);
+        if !member.is_empty()
+            && member_bytes[member] <= MAX_MEMBER_BYTES
+            && list_bytes[list] <= MAX_LIST_BYTES
+        {
             alike.entry((list, within, tensors[index].ty())).or_default().push(index);
         }
     }
-    let mut stacks = Vec::new();
-    for ((_, _, ty), stack) in alike.iter().filter(|(_, stack)| stack.len() >= MIN_MEMBERS) {
-        stacks.extend(stack.chunks(FULL_STACK_BYTES / ty.bytes().max(1)).map(<[usize]>::to_vec));
-    }
-    stacks
+    alike.into_values().filter(|stack| stack.len() >= MIN_MEMBERS).collect()
+}
+
+/// `blocks.` for `blocks.3`.
+fn list_of(member: &str) -> &str {
+    member.trim_end_matches(|it: char| it.is_ascii_digit())
 }
 
 /// A name, split after the outermost list that it leads through: `blocks.3` and `.norm.weight`. The first is empty if it has none.
