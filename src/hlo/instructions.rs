@@ -107,11 +107,11 @@ pub fn node(b: &mut Builder, node: &Node, x: &[Value], types: &[&Type], paramete
             }
         }
         Op::DynamicSlice { axis, .. } => {
-            let corner = corner(b, x[1], types[1], *axis, ty.rank());
+            let corner = b.corner(x[1], types[1], *axis, ty.rank());
             b.dynamic_slice(x[0], &corner, ty)
         }
         Op::DynamicUpdate(axis) => {
-            let corner = corner(b, x[2], types[2], *axis, ty.rank());
+            let corner = b.corner(x[2], types[2], *axis, ty.rank());
             b.emit("dynamic-update-slice", ty, &[&x[..2], &corner].concat())
         }
         &Op::Gather(indexing) => indexed::gather(b, indexing, [x[0], x[1]], [types[0], types[1]], ty),
@@ -168,12 +168,6 @@ fn unpack(b: &mut Builder, pack: Value, first: usize, ty: &Type) -> Value {
     let words = b.emit("reshape", &ty.with_dtype(DType::U64), &[words]);
     let bits = b.emit("convert", &ty.with_dtype(guard::same_width_integer(ty.dtype)), &[words]);
     if ty.dtype.is_float() { b.emit("bitcast-convert", ty, &[bits]) } else { bits }
-}
-
-/// The start on every axis, which HLO asks for, from the one on `axis`.
-fn corner(b: &mut Builder, start: Value, index: &Type, axis: usize, rank: usize) -> Vec<Value> {
-    let zero = b.constant(ZERO, index);
-    (0..rank).map(|it| if it == axis { start } else { zero }).collect()
 }
 
 fn window_of_size(size: usize) -> proto::WindowDimension {

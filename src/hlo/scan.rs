@@ -60,9 +60,10 @@ impl ScanLowering<'_> {
     ) -> Vec<Value> {
         let Scan { length, carries, reverse, .. } = self.scan;
         let operands = self.types.len();
+        let index = Type::scalar(DType::I64);
         let start = if reverse {
             let last = number(b, length - count);
-            b.emit("subtract", &Type::scalar(DType::I64), &[last, done])
+            b.emit("subtract", &index, &[last, done])
         } else {
             done
         };
@@ -71,7 +72,7 @@ impl ScanLowering<'_> {
         for side in (0..operands).filter(|&side| has_rows(side)) {
             let ty = self.types[side];
             let first = plus(b, start, self.first_rows[side]);
-            let corner = corner(b, ty, first);
+            let corner = b.corner(first, &index, 0, ty.rank());
             blocks[side] = b.dynamic_slice(state[side], &corner, &ty.with_size(0, count));
         }
 
@@ -109,7 +110,7 @@ impl ScanLowering<'_> {
                 _ => b.emit_along("concatenate", &ty.with_size(0, count), &rows, [0].into()),
             };
             let stack = &mut next[operands + result];
-            let update = [vec![*stack, block], corner(b, ty, start)].concat();
+            let update = [vec![*stack, block], b.corner(start, &index, 0, ty.rank())].concat();
             *stack = b.emit("dynamic-update-slice", ty, &update);
         }
         next
@@ -126,10 +127,4 @@ fn plus(b: &mut Builder, x: Value, amount: usize) -> Value {
     }
     let amount = number(b, amount);
     b.emit("add", &Type::scalar(DType::I64), &[x, amount])
-}
-
-/// Where this row of a stack starts.
-fn corner(b: &mut Builder, stack: &Type, row: Value) -> Vec<Value> {
-    let zero = number(b, 0);
-    (0..stack.rank()).map(|axis| if axis == 0 { row } else { zero }).collect()
 }
