@@ -84,6 +84,13 @@ impl Builder {
         if ty.rank() == 0 { scalar } else { self.emit("broadcast", ty, &[scalar]) }
     }
 
+    /// The scalar that the value repeats, if it is a [splat](Builder::splat).
+    pub fn splatted(&self, value: Value) -> Option<Value> {
+        let Instruction { opcode, dimensions, operand_ids, .. } = &self.instructions[value.0];
+        let scalar = *operand_ids.first().filter(|_| opcode == "broadcast" && dimensions.is_empty())?;
+        self.instructions.binary_search_by_key(&scalar, |it| it.id).ok().map(Value)
+    }
+
     pub fn array(&mut self, ty: &Type, bits: impl Iterator<Item = u64>) -> Value {
         self.emit_with("constant", ty, &[], |it| it.literal = Some(Box::new(proto::Literal::array(ty, bits))))
     }

@@ -36,16 +36,15 @@ pub fn barriers(b: &mut Builder, x: &[Value]) -> Vec<Value> {
 }
 
 /// A zero that neither XLA nor LLVM can see.
-fn hidden_zero(b: &mut Builder, ty: &Type) -> Value {
-    let zero = b.hidden_zeros.get(&ty.dtype).copied().unwrap_or_else(|| {
-        let constant = b.constant_bits(0, &Type::scalar(ty.dtype));
+fn hidden_zero(b: &mut Builder, dtype: DType) -> Value {
+    b.hidden_zeros.get(&dtype).copied().unwrap_or_else(|| {
+        let constant = b.constant_bits(0, &Type::scalar(dtype));
         // The barrier stops constant folding. Where it is dropped before fusion, a call takes over.
-        let hidden = b.emit("opt-barrier", &Type::scalar(ty.dtype), &[constant]);
+        let hidden = b.emit("opt-barrier", &Type::scalar(dtype), &[constant]);
         let zero = if b.target.guards.drops_barriers_early { unfused(b, &[hidden]) } else { hidden };
-        b.hidden_zeros.insert(ty.dtype, zero);
+        b.hidden_zeros.insert(dtype, zero);
         zero
-    });
-    b.splat(zero, ty)
+    })
 }
 
 /// `x - 0.0`, which is `x`. No pattern matches across it. Adding `-0.0` would not do: XLA simplifies `0.0 + y` to `y`.
@@ -53,7 +52,13 @@ fn opaque(b: &mut Builder, x: Value, ty: &Type) -> Value {
     if !ty.dtype.is_float() {
         return x;
     }
-    let zero = hidden_zero(b, ty);
+    // XLA would move the whole array out of a loop, and read it back in each iteration.
+    if let Some(scalar) = b.splatted(x).filter(|_| ty.rank() > 0) {
+        let scalar = opaque(b, scalar, &Type::scalar(ty.dtype));
+        return b.splat(scalar, ty);
+    }
+    let zero = hidden_zero(b, ty.dtype);
+    let zero = b.splat(zero, ty);
     b.emit("subtract", ty, &[x, zero])
 }
 
@@ -76,9 +81,10 @@ pub fn same_width_integer(dtype: DType) -> DType {
 
 /// `x`, with none of its bits flipped. Unlike a difference, that hides a NaN too.
 fn opaque_bits(b: &mut Builder, x: Value, ty: &Type) -> Value {
-    let zero = hidden_zero(b, ty);
     let words = ty.with_dtype(same_width_integer(ty.dtype));
-    let bits = [x, zero].map(|x| b.emit("bitcast-convert", &words, &[x]));
+    let zero = hidden_zero(b, ty.dtype);
+    let zero = b.emit("bitcast-convert", &Type::scalar(words.dtype), &[zero]);
+    let bits = [b.emit("bitcast-convert", &words, &[x]), b.splat(zero, &words)];
     let same = b.emit("xor", &words, &bits);
     b.emit("bitcast-convert", ty, &[same])
 }
