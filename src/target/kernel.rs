@@ -138,6 +138,25 @@ pub struct Product {
 }
 
 impl Product {
+    /// Whether it would wait on memory for its right operand, if that were a layer's `f32` weights. `gemm` does not prefetch them.
+    pub fn waits_for_weights(&self) -> bool {
+        /// So many fit in a core's second cache. A model that multiplies single rows has many layers, and so leaves less for each.
+        const MAX_CACHED_WEIGHTS: usize = 1 << 18;
+        /// With fewer rows or a shorter depth, `gemm` makes better use of its lanes.
+        const MIN_PANEL_USES: usize = 64;
+        let Product { rows, columns, depth, .. } = self;
+        let cached = if rows.size == 1 { MAX_CACHED_WEIGHTS / 4 } else { MAX_CACHED_WEIGHTS };
+        let is_layer = depth.strides[1] == 1 && rows.size <= columns.size;
+        is_layer
+            && columns.size * depth.size > cached
+            && (rows.size == 1 || rows.size.min(depth.size) >= MIN_PANEL_USES)
+    }
+
+    /// Its multiplications, up to the number past which a larger product is no quicker for each.
+    pub fn useful_volume(&self) -> usize {
+        self.rows.size.saturating_mul(self.columns.size * self.depth.size).min(1 << 16)
+    }
+
     /// The same product, with the operands the other way round.
     pub fn swapped(self) -> Product {
         let swap = |Axis { size, strides: [a, b, c] }| Axis { size, strides: [b, a, c] };
@@ -174,6 +193,8 @@ pub struct Convolution {
     pub low: [isize; 3],
     pub input_dilation: [isize; 3],
     pub kernel_dilation: [isize; 3],
+    /// The number of the widest [`Unit`] that it may use.
+    pub unit: usize,
 }
 
 /// Removes the middle axis of a dense `[outer, len, inner]`. With two operands it sums their products.

@@ -230,6 +230,26 @@ fn large_convolutions_are_tiled_and_shared_among_threads() {
 }
 
 #[test]
+fn convolutions_agree_on_every_vector_unit() {
+    // The last window skips more than it meets.
+    let cases = [(1, 1, 1), (2, 1, 1), (9, 12, 11)].map(|(stride, padding, dilation)| {
+        ConvOptions::new().stride(stride).padding(padding).dilation(dilation)
+    });
+    let compute = || {
+        let results =
+            cases.iter().flat_map(|options| convolution(&[2, 20, 13, 11], &[37, 20, 3, 3], options));
+        let results = Vec::from_iter(results);
+        mark_step().unwrap();
+        Vec::from_iter(results.iter().map(values))
+    };
+    let expected = plain_xla().enter(compute);
+    for unit in internals::Unit::ALL {
+        let actual = on_xla_with(|config| *config = internals::on_unit(config.clone(), unit), |_| compute());
+        assert!(actual == expected, "{unit:?}");
+    }
+}
+
+#[test]
 fn sums_and_maxima_take_any_axes() {
     for shape in [[3, 5, 37], [2, 4500, 31], [131, 1, 2100]] {
         assert_agree(&plain_xla(), || {

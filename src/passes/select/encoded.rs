@@ -6,11 +6,6 @@ use crate::target::kernel::{self, Decoding, Encoding, Linear, Product};
 use crate::target::{MatmulPrecision, Target};
 use crate::types::DType;
 
-/// So many `f32`s fit in a core's second cache. A model that multiplies single rows has many layers, and so leaves less for each.
-const MAX_CACHED_WEIGHTS: usize = 1 << 18;
-/// With fewer rows or a shorter depth, `gemm` makes better use of its lanes.
-const MIN_PANEL_USES: usize = 64;
-
 /// The kernels multiply `f32`s. To them a product in half precision is one of widened operands, as it is to XLA on the CPU.
 pub fn widen_products(graph: &Graph, target: &Target) -> Graph {
     graph.map_nodes(|new, id, renamed| {
@@ -33,16 +28,6 @@ fn source(graph: &Graph, id: Id) -> Option<(Id, Encoding)> {
         _ => Encoding::Blocks(node.op.dequantizes()?),
     };
     Some((stored, encoding))
-}
-
-/// Whether these are a layer's `f32` weights, for which the product waits on memory. `gemm` does not prefetch them.
-fn is_streamed(graph: &Graph, weights: Id, Product { rows, columns, depth, .. }: &Product) -> bool {
-    let is_layer =
-        matches!(graph[weights].op, Op::Input(..)) && depth.strides[1] == 1 && rows.size <= columns.size;
-    let least = if rows.size == 1 { MAX_CACHED_WEIGHTS / 4 } else { MAX_CACHED_WEIGHTS };
-    is_layer
-        && columns.size * depth.size > least
-        && (rows.size == 1 || rows.size.min(depth.size) >= MIN_PANEL_USES)
 }
 
 fn may_round(graph: &Graph, allowed: MatmulPrecision, x: Id, weights: Encoding) -> bool {
@@ -71,8 +56,8 @@ pub fn linear(
     };
     let candidates =
         [(product.swapped(), b, a), (product, a, b)].into_iter().filter_map(|(product, x, weights)| {
-            let source = source(graph, weights)
-                .or(is_streamed(graph, weights, &product).then_some((weights, Encoding::F32)));
+            let is_streamed = matches!(graph[weights].op, Op::Input(..)) && product.waits_for_weights();
+            let source = source(graph, weights).or(is_streamed.then_some((weights, Encoding::F32)));
             let (stored, encoding) = source.filter(|it| product.reads_whole_blocks(it.1))?;
             let may_round = may_round(graph, allowed, x, encoding).into();
             Some((Linear { decoding: decoding(target, encoding), product, may_round }, [x, stored]))

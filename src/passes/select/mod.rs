@@ -17,9 +17,6 @@ use crate::target::Target;
 use crate::target::kernel::{self, Axis, Convolution, Fold, Grid, Product};
 use crate::types::{Axes, DType, Type};
 
-/// Reading with strides is not worth breaking a product into ones of fewer multiplications than this.
-const MIN_STRIDED_PRODUCT: usize = 1 << 16;
-
 /// Whatever a kernel sees through stays in the graph, and XLA drops it if nothing else reads it.
 pub fn select_kernels(graph: &Graph, target: &Target) -> Graph {
     let graph = &call::replace_calls(graph, target);
@@ -163,12 +160,11 @@ impl Selector<'_> {
             [operands.map(|id| self.strided[id].clone()), operands.map(|id| Strided::dense(self.graph, id))]
                 .map(|[a, b]| {
                     let (product, loops) = nest([a.offset, b.offset], axes([&a.strides, &b.strides]));
-                    let volume = product.rows.size.saturating_mul(product.columns.size * product.depth.size);
                     let bases = [a.base, b.base];
                     let linear = encoded::linear(self.graph, self.target, product, bases, precision)
                         .filter(|_| loops.is_empty());
                     let words = [bytemuck::cast_slice(&[product]), bytemuck::cast_slice(&loops)].concat();
-                    (volume.min(MIN_STRIDED_PRODUCT), linear.unwrap_or((kernel::PRODUCT, words, bases)))
+                    (product.useful_volume(), linear.unwrap_or((kernel::PRODUCT, words, bases)))
                 });
         if in_place.0 >= dense.0 { in_place.1 } else { dense.1 }
     }
@@ -195,7 +191,7 @@ impl Selector<'_> {
             });
         }
         let [mut x, w] = operands.map(|id| self.strided[id].clone());
-        // Each element is gathered once for each tap, which is slow unless channels or batch entries lie together.
+        // Each element is read once for each tap, which is slow unless channels or batch entries lie together.
         if ![0, spatial + 1].iter().any(|&axis| x.strides[axis] == 1 && image[axis] > 1) {
             x = Strided::dense(self.graph, operands[0]);
         }
@@ -210,6 +206,7 @@ impl Selector<'_> {
             low: each(0, |window| window.low as isize),
             input_dilation: each(1, |window| window.input_dilation as isize),
             kernel_dilation: each(1, |window| window.kernel_dilation as isize),
+            unit: self.target.widest_unit as usize,
         };
         (kernel::CONVOLUTION, bytemuck::cast_slice(&[description]).to_vec(), [x.base, w.base])
     }

@@ -23,12 +23,12 @@ pub fn product_fits(product: &Product, loops: &[Axis], lens: [usize; 3]) -> bool
 }
 
 pub fn convolution_fits(conv: &Convolution, lens: [usize; 3]) -> bool {
-    let Convolution { image, kernel, result, input_dilation, .. } = conv;
+    let Convolution { image, kernel, result, stride, input_dilation, kernel_dilation, .. } = conv;
     let fits =
         |(grid, len): (&Grid, usize)| reach_only(len, grid.offset, grid.sizes.into_iter().zip(grid.strides));
     [image.sizes[0], image.sizes[4], kernel.sizes[4]] == [result.sizes[0], kernel.sizes[3], result.sizes[4]]
         && result.offset == 0
-        && input_dilation.iter().all(|&dilation| dilation > 0)
+        && [stride, input_dilation, kernel_dilation].into_iter().flatten().all(|&step| step > 0)
         && [image, kernel, result].into_iter().zip(lens).all(fits)
 }
 

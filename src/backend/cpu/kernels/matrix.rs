@@ -35,6 +35,50 @@ impl Matrix {
     }
 }
 
+/// The left operand of a product, which is read one element at a time.
+pub trait Left: Copy {
+    /// What is left of it from this element on.
+    fn rest(self, row: usize, column: usize) -> Self;
+
+    /// # Safety
+    /// It must have a row and a column.
+    unsafe fn first(self) -> f32;
+}
+
+impl Left for Matrix {
+    #[inline(always)]
+    fn rest(self, row: usize, column: usize) -> Matrix {
+        self.at(row, column)
+    }
+
+    #[inline(always)]
+    unsafe fn first(self) -> f32 {
+        // SAFETY: the caller's contract.
+        unsafe { *self.start.0 }
+    }
+}
+
+/// A matrix whose element lies at the sum of an offset for its row and one for its column, as the patches of an image do.
+#[derive(Clone, Copy)]
+pub struct Indirect {
+    pub start: Address,
+    pub rows: *const isize,
+    pub columns: *const isize,
+}
+
+impl Left for Indirect {
+    #[inline(always)]
+    fn rest(self, row: usize, column: usize) -> Indirect {
+        Indirect { rows: self.rows.wrapping_add(row), columns: self.columns.wrapping_add(column), ..self }
+    }
+
+    #[inline(always)]
+    unsafe fn first(self) -> f32 {
+        // SAFETY: the caller's contract.
+        unsafe { *self.start.at(*self.rows).at(*self.columns).0 }
+    }
+}
+
 /// A matrix whose rows may start anywhere.
 pub struct Scattered<'a> {
     start: Address,

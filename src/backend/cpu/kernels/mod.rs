@@ -55,7 +55,5 @@ pub use vector::Available;
 
 /// The kernels keep their scratch memory in thread-locals, which a thread that is ending may have destroyed.
 pub fn can_run_on_this_thread() -> bool {
-    convolution::TILE.try_with(|_| ()).is_ok()
-        && panels::SCRATCH.try_with(|_| ()).is_ok()
-        && gemm_common::gemm::L2_SLAB.try_with(|_| ()).is_ok()
+    panels::SCRATCH.try_with(|_| ()).is_ok() && gemm_common::gemm::L2_SLAB.try_with(|_| ()).is_ok()
 }

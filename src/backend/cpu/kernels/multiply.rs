@@ -13,17 +13,16 @@ const MIN_TRANSPOSED_ROWS: usize = 8;
 /// A result is transposed only while it fits in a core's cache.
 const MAX_TRANSPOSED_ELEMENTS: usize = 1 << 16;
 
-/// Sets `c` to the sum of `a @ b` over `parts`, where `operands` gives `a`, `b` and a depth of at most `depth`. Long
-/// sums are added in halves, so that rounding error grows only with the logarithm of their length.
+/// Sets `c` to the sum of `parts`, each a product with a depth of at most `depth`. `multiply` sets a matrix to one of them, or adds
+/// that to it. Long sums are added in halves, so that rounding error grows only with the logarithm of their length.
 ///
 /// # Safety
-/// The matrices must have the given sizes, and last until the next call of `operands`. Nothing else may touch `c`
-/// meanwhile.
+/// `c` must have the given sizes, and nothing else may touch it meanwhile.
 pub unsafe fn sum_of_products(
     [rows, columns, depth]: [usize; 3],
     c: Matrix,
     parts: Range<usize>,
-    operands: &mut impl FnMut(usize) -> ([Matrix; 2], usize),
+    multiply: &impl Fn(usize, Matrix, bool),
 ) {
     if parts.len() > 1 && parts.len() * depth > MAX_RUN {
         let middle = parts.start + parts.len() / 2;
@@ -37,8 +36,8 @@ pub unsafe fn sum_of_products(
         };
         // SAFETY: the caller's contract. The buffer has room for a sum, which sets all of it.
         unsafe {
-            sum_of_products([rows, columns, depth], c, parts.start..middle, operands);
-            sum_of_products([rows, columns, depth], second, middle..parts.end, operands);
+            sum_of_products([rows, columns, depth], c, parts.start..middle, multiply);
+            sum_of_products([rows, columns, depth], second, middle..parts.end, multiply);
             for i in 0..outer {
                 (0..inner).for_each(|j| *total.at(i, j).start.0 += *more.at(i, j).start.0);
             }
@@ -46,9 +45,7 @@ pub unsafe fn sum_of_products(
         return;
     }
     for part in parts.clone() {
-        let ([a, b], depth) = operands(part);
-        // SAFETY: the caller's contract.
-        unsafe { multiply([rows, columns, depth], [a, b, c], part > parts.start) };
+        multiply(part, c, part > parts.start);
     }
 }
 
@@ -67,10 +64,8 @@ impl Runs {
         Runs { depth, count, len }
     }
 
-    /// The parts of `a` and `b` that one run multiplies, and its length.
-    pub fn operands(self, [a, b]: [Matrix; 2], run: usize) -> ([Matrix; 2], usize) {
-        let start = run * self.len;
-        ([a.at(0, start), b.at(start, 0)], self.len.min(self.depth - start))
+    pub fn get(self, run: usize) -> Range<usize> {
+        run * self.len..self.depth.min((run + 1) * self.len)
     }
 }
 
@@ -78,7 +73,7 @@ impl Runs {
 ///
 /// # Safety
 /// The matrices must have the given sizes, and nothing else may touch `c` meanwhile.
-unsafe fn multiply(sizes: [usize; 3], [a, b, c]: [Matrix; 3], adds: bool) {
+pub unsafe fn multiply(sizes: [usize; 3], [a, b, c]: [Matrix; 3], adds: bool) {
     // SAFETY: the caller's contract.
     unsafe {
         match panels::unit_for(sizes, [a, b, c]) {

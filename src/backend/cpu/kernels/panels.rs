@@ -5,7 +5,7 @@
 
 use std::cell::RefCell;
 
-use super::matrix::Matrix;
+use super::matrix::{Indirect, Left, Matrix};
 use super::tile::{self, DEPTH_RUN, Scratch};
 use super::vector::{Available, LANES};
 use crate::target::kernel::Unit;
@@ -13,7 +13,7 @@ use crate::target::kernel::Unit;
 /// That of the widest tile.
 const PANEL_WIDTH: usize = 4 * LANES;
 /// So many rows of the left operand, and so much of their depth, stay in the second cache while the panels go by.
-const BLOCK: [usize; 2] = [384, 3 * DEPTH_RUN];
+pub const BLOCK: [usize; 2] = [384, 3 * DEPTH_RUN];
 /// For more rows than this, a panel whose rows are far apart is worth copying together.
 const MAX_ROWS_IN_PLACE: usize = 48;
 
@@ -50,8 +50,44 @@ pub unsafe fn multiply(
 ) {
     let as_it_is = ([rows, columns, depth], [a, b, c]);
     let transposed = ([columns, rows, depth], [b, a, c].map(Matrix::transposed));
-    let ([rows, columns, depth], [a, b, c]) =
-        std::cmp::min_by_key(as_it_is, transposed, |&(sizes, matrices)| effort(sizes, matrices));
+    let (sizes, [a, b, c]) = std::cmp::min_by_key(as_it_is, transposed, |&(sizes, it)| effort(sizes, it));
+    // SAFETY: the caller's contract.
+    unsafe {
+        by_blocks(
+            unit,
+            |unit, sizes, a, [b, c], adds| tile::multiply(unit, sizes, [a, b, c], adds),
+            sizes,
+            a,
+            [b, c],
+            adds,
+        )
+    }
+}
+
+/// # Safety
+/// As for [`multiply`].
+pub unsafe fn multiply_indirect(
+    unit: Available,
+    sizes: [usize; 3],
+    a: Indirect,
+    others: [Matrix; 2],
+    adds: bool,
+) {
+    // SAFETY: the caller's contract.
+    unsafe { by_blocks(unit, tile::multiply_indirect, sizes, a, others, adds) }
+}
+
+/// Multiplies matrices that are in cache.
+type Tiles<A> = unsafe fn(Available, [usize; 3], A, [Matrix; 2], bool);
+
+unsafe fn by_blocks<A: Left>(
+    unit: Available,
+    tiles: Tiles<A>,
+    [rows, columns, depth]: [usize; 3],
+    a: A,
+    [b, c]: [Matrix; 2],
+    adds: bool,
+) {
     // A result that is copied is copied once.
     let block_depth = if c.strides[1] == 1 { BLOCK[1] } else { depth };
     let block_rows = rows.div_ceil(rows.div_ceil(BLOCK[0]));
@@ -64,9 +100,10 @@ pub unsafe fn multiply(
                         PANEL_WIDTH.min(columns - column),
                         block_depth.min(depth - first),
                     ];
-                    let parts = [a.at(row, first), b.at(first, column), c.at(row, column)];
+                    let a = a.rest(row, first);
+                    let parts = [b.at(first, column), c.at(row, column)];
                     // SAFETY: the parts lie within the caller's matrices.
-                    unsafe { multiply_strip(unit, sizes, parts, adds || first > 0, scratch) };
+                    unsafe { multiply_strip(unit, tiles, sizes, a, parts, adds || first > 0, scratch) };
                 }
             }
         }
@@ -89,10 +126,12 @@ fn effort([rows, columns, depth]: [usize; 3], [_, b, c]: [Matrix; 3]) -> usize {
 }
 
 /// As [`multiply`], for a result that is at most one panel wide.
-unsafe fn multiply_strip(
+unsafe fn multiply_strip<A: Left>(
     unit: Available,
+    tiles: Tiles<A>,
     [rows, width, depth]: [usize; 3],
-    [a, b, c]: [Matrix; 3],
+    a: A,
+    [b, c]: [Matrix; 2],
     adds: bool,
     [panel, strip]: &mut [Scratch; 2],
 ) {
@@ -115,8 +154,8 @@ unsafe fn multiply_strip(
             if let Some(packed) = packed {
                 tile::copy(unit, [len, width], b.at(first, 0), packed);
             }
-            let parts = [a.at(0, first), packed.unwrap_or(b.at(first, 0)), sums];
-            tile::multiply(unit, [rows, width, len], parts, adds || first > 0);
+            let parts = [packed.unwrap_or(b.at(first, 0)), sums];
+            tiles(unit, [rows, width, len], a.rest(0, first), parts, adds || first > 0);
         }
         if !has_vectors(c) {
             tile::copy(unit, [rows, width], sums, c);

@@ -1,7 +1,7 @@
 //! Dots, as matrix products inside loops.
 
 use super::matrix::{Address, Matrix};
-use super::multiply::{Runs, sum_of_products};
+use super::multiply::{Runs, multiply, sum_of_products};
 use super::pool::{Pool, part, parts_for};
 use crate::target::kernel::{Axis, Product};
 
@@ -40,16 +40,19 @@ pub unsafe fn product(pool: &dyn Pool, product: &Product, loops: &[Axis], arrays
         for block in own_blocks {
             let corner = offset(kept.clone(), block, [offsets[0], offsets[1], 0]);
             let c = Matrix { start: arrays[2].at(corner[2]), strides: [rows.strides[2], columns.strides[2]] };
-            let mut operands = |part: usize| {
+            let sizes = |depth: usize| [own_rows.len(), own_columns.len(), depth];
+            let multiply_part = |part: usize, c: Matrix, adds: bool| {
                 let [a, b, _] = offset(summed.clone(), part / runs.count, corner);
                 let a = Matrix { start: arrays[0].at(a), strides: [rows.strides[0], depth.strides[0]] };
                 let b = Matrix { start: arrays[1].at(b), strides: [depth.strides[1], columns.strides[1]] };
-                runs.operands([a.at(own_rows.start, 0), b.at(0, own_columns.start)], part % runs.count)
+                let run = runs.get(part % runs.count);
+                let parts = [a.at(own_rows.start, run.start), b.at(run.start, own_columns.start), c];
+                // SAFETY: the description keeps every index inside its array.
+                unsafe { multiply(sizes(run.len()), parts, adds) }
             };
-            let (sizes, c) =
-                ([own_rows.len(), own_columns.len(), runs.len], c.at(own_rows.start, own_columns.start));
-            // SAFETY: the description keeps every index inside its array, and tasks write to different elements.
-            unsafe { sum_of_products(sizes, c, 0..sums * runs.count, &mut operands) };
+            let c = c.at(own_rows.start, own_columns.start);
+            // SAFETY: tasks write to different elements.
+            unsafe { sum_of_products(sizes(runs.len), c, 0..sums * runs.count, &multiply_part) };
         }
     };
     pool.run(tasks, &task);

@@ -3,7 +3,7 @@
 //! The left operand is read one element at a time, so it may lie any way and is never copied. That suits weights and a cache of
 //! keys, which are read once, and which `gemm` would pack first.
 
-use super::matrix::{Address, Matrix};
+use super::matrix::{Address, Indirect, Left, Matrix};
 use super::vector::{LANES, Vector, on_unit};
 
 /// So many rows of the right operand stay in the first cache, while the left one goes by.
@@ -36,7 +36,7 @@ impl Scratch {
 }
 
 /// What the 32-bit words of a product's operands hold.
-pub trait Factors<V: Vector>: Sized {
+pub trait Factors<V: Vector, A: Left = Matrix>: Sized {
     /// How many of them along the depth belong together.
     const WORDS: usize = 1;
 
@@ -44,18 +44,14 @@ pub trait Factors<V: Vector>: Sized {
 
     /// Adds the product of the first `WORDS` columns of `a` and rows of `b`.
     #[inline(always)]
-    unsafe fn add_run<const ROWS: usize, const WIDTH: usize>(
-        sums: &mut [[V; WIDTH]; ROWS],
-        a: Matrix,
-        b: Matrix,
-    ) {
-        add_outer_product::<V, Self, ROWS, WIDTH>(sums, a, b);
+    unsafe fn add_run<const ROWS: usize, const WIDTH: usize>(sums: &mut [[V; WIDTH]; ROWS], a: A, b: Matrix) {
+        add_outer_product::<V, A, Self, ROWS, WIDTH>(sums, a, b);
     }
 }
 
 pub struct Floats;
 
-impl<V: Vector> Factors<V> for Floats {
+impl<V: Vector, A: Left> Factors<V, A> for Floats {
     #[inline(always)]
     unsafe fn mul_add(left: V, right: V, sum: V) -> V {
         left.mul_add(right, sum)
@@ -68,24 +64,39 @@ on_unit! {
     /// # Safety
     /// The matrices must have those sizes, with the rows of `b` and `c` dense and padded to whole vectors.
     pub unsafe fn multiply<V>(sizes: [usize; 3], matrices: [Matrix; 3], adds: bool) {
-        multiply_as::<V, Floats>(sizes, matrices, adds);
+        let [a, b, c] = matrices;
+        multiply_as::<V, _, Floats>(sizes, a, [b, c], adds);
+    }
+}
+
+on_unit! {
+    /// # Safety
+    /// As for [`multiply`].
+    pub unsafe fn multiply_indirect<V>(sizes: [usize; 3], a: Indirect, others: [Matrix; 2], adds: bool) {
+        multiply_as::<V, _, Floats>(sizes, a, others, adds);
     }
 }
 
 /// As [`multiply`], with a depth in words.
 #[inline(always)]
-pub unsafe fn multiply_as<V: Vector, F: Factors<V>>(sizes: [usize; 3], [a, b, c]: [Matrix; 3], adds: bool) {
+pub unsafe fn multiply_as<V: Vector, A: Left, F: Factors<V, A>>(
+    sizes: [usize; 3],
+    a: A,
+    [b, c]: [Matrix; 2],
+    adds: bool,
+) {
     let ([rows, columns, depth], run) = (sizes, DEPTH_RUN - DEPTH_RUN % F::WORDS);
     let mut column = 0;
     while column < columns {
         let width = 1 << (columns - column).div_ceil(LANES).min(V::TILE_WIDTH).ilog2();
         for first in (0..depth.max(1)).step_by(run) {
-            let parts = [a.at(0, first), b.at(first, column), c.at(0, column)];
+            let a = a.rest(0, first);
+            let parts = [b.at(first, column), c.at(0, column)];
             let (len, adds) = (run.min(depth - first), adds || first > 0);
             match width {
-                4 if V::TILE_WIDTH >= 4 => strip::<V, F, 4>(rows, len, parts, adds),
-                2 if V::TILE_WIDTH >= 2 => strip::<V, F, 2>(rows, len, parts, adds),
-                _ => strip::<V, F, 1>(rows, len, parts, adds),
+                4 if V::TILE_WIDTH >= 4 => strip::<V, A, F, 4>(rows, len, a, parts, adds),
+                2 if V::TILE_WIDTH >= 2 => strip::<V, A, F, 2>(rows, len, a, parts, adds),
+                _ => strip::<V, A, F, 1>(rows, len, a, parts, adds),
             }
         }
         column += width * LANES;
@@ -93,33 +104,36 @@ pub unsafe fn multiply_as<V: Vector, F: Factors<V>>(sizes: [usize; 3], [a, b, c]
 }
 
 #[inline(always)]
-unsafe fn strip<V: Vector, F: Factors<V>, const WIDTH: usize>(
+unsafe fn strip<V: Vector, A: Left, F: Factors<V, A>, const WIDTH: usize>(
     rows: usize,
     depth: usize,
-    [a, b, c]: [Matrix; 3],
+    a: A,
+    [b, c]: [Matrix; 2],
     adds: bool,
 ) {
     let mut row = 0;
     while row < rows {
-        let parts = [a.at(row, 0), b, c.at(row, 0)];
+        let a = a.rest(row, 0);
+        let parts = [b, c.at(row, 0)];
         row += match rows - row {
-            6 | 7 | 9.. => tile::<V, F, 6, WIDTH>(depth, parts, adds),
-            4.. => tile::<V, F, 4, WIDTH>(depth, parts, adds),
-            _ => tile::<V, F, 1, WIDTH>(depth, parts, adds),
+            6 | 7 | 9.. => tile::<V, A, F, 6, WIDTH>(depth, a, parts, adds),
+            4.. => tile::<V, A, F, 4, WIDTH>(depth, a, parts, adds),
+            _ => tile::<V, A, F, 1, WIDTH>(depth, a, parts, adds),
         };
     }
 }
 
 /// Gives the number of rows done.
 #[inline(always)]
-unsafe fn tile<V: Vector, F: Factors<V>, const ROWS: usize, const WIDTH: usize>(
+unsafe fn tile<V: Vector, A: Left, F: Factors<V, A>, const ROWS: usize, const WIDTH: usize>(
     depth: usize,
-    [a, b, c]: [Matrix; 3],
+    a: A,
+    [b, c]: [Matrix; 2],
     adds: bool,
 ) -> usize {
     let mut sums = [[V::splat(0.0); WIDTH]; ROWS];
     for run in 0..depth / F::WORDS {
-        F::add_run(&mut sums, a.at(0, run * F::WORDS), b.at(run * F::WORDS, 0));
+        F::add_run(&mut sums, a.rest(0, run * F::WORDS), b.at(run * F::WORDS, 0));
     }
     for (row, sums) in sums.iter().enumerate() {
         for (column, &sum) in sums.iter().enumerate() {
@@ -132,9 +146,15 @@ unsafe fn tile<V: Vector, F: Factors<V>, const ROWS: usize, const WIDTH: usize>(
 
 /// That of the first column of `a` and the first row of `b`.
 #[inline(always)]
-pub unsafe fn add_outer_product<V: Vector, F: Factors<V>, const ROWS: usize, const WIDTH: usize>(
+pub unsafe fn add_outer_product<
+    V: Vector,
+    A: Left,
+    F: Factors<V, A>,
+    const ROWS: usize,
+    const WIDTH: usize,
+>(
     sums: &mut [[V; WIDTH]; ROWS],
-    a: Matrix,
+    a: A,
     b: Matrix,
 ) {
     let mut right = [V::splat(0.0); WIDTH];
@@ -142,7 +162,7 @@ pub unsafe fn add_outer_product<V: Vector, F: Factors<V>, const ROWS: usize, con
         *right = V::load(b.start.0.add(column * LANES));
     }
     for (row, sums) in sums.iter_mut().enumerate() {
-        let left = V::splat(*a.at(row, 0).start.0);
+        let left = V::splat(a.rest(row, 0).first());
         for column in 0..WIDTH {
             sums[column] = F::mul_add(left, right[column], sums[column]);
         }

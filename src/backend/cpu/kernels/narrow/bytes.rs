@@ -89,7 +89,7 @@ impl<V: Integers, const BITS: usize> Factors<V> for Bytes<V, BITS> {
         for part in 0..Self::CODE_WORDS / len {
             let mut whole = [[V::splat(0.0); WIDTH]; ROWS];
             for word in part * len..(part + 1) * len {
-                add_outer_product::<_, Self, ROWS, WIDTH>(&mut whole, a.at(0, word), b.at(word, 0));
+                add_outer_product::<_, _, Self, ROWS, WIDTH>(&mut whole, a.at(0, word), b.at(word, 0));
             }
             for (row, sums) in sums.iter_mut().enumerate() {
                 for (column, sum) in sums.iter_mut().enumerate() {
@@ -99,7 +99,7 @@ impl<V: Integers, const BITS: usize> Factors<V> for Bytes<V, BITS> {
                 }
             }
         }
-        add_outer_product::<_, Floats, ROWS, WIDTH>(sums, a.at(0, scales + 1), b.at(scales + 1, 0));
+        add_outer_product::<_, _, Floats, ROWS, WIDTH>(sums, a.at(0, scales + 1), b.at(scales + 1, 0));
     }
 }
 
@@ -140,7 +140,7 @@ impl<V: Integers, const BITS: usize> Packing for Bytes<V, BITS> {
     unsafe fn multiply(self, sizes: [usize; 3], matrices: [Matrix; 3], adds: bool) {
         V::enabled(
             #[inline(always)]
-            || multiply_as::<V, Self>(sizes, matrices, adds),
+            || multiply_as::<V, _, Self>(sizes, matrices[0], [matrices[1], matrices[2]], adds),
         );
     }
 }

@@ -62,6 +62,6 @@ impl Packing for Pairs {
 
     #[target_feature(enable = "avx512f,avx512bf16")]
     unsafe fn multiply(self, sizes: [usize; 3], matrices: [Matrix; 3], adds: bool) {
-        multiply_as::<Avx512, Pairs>(sizes, matrices, adds);
+        multiply_as::<Avx512, _, Pairs>(sizes, matrices[0], [matrices[1], matrices[2]], adds);
     }
 }
