@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::ir::{Graph, Id, Node, Op, PerNode};
+use crate::ir::{Graph, Id, Indexing, Node, Op, PerNode};
 use crate::types::{Axes, Type};
 
 /// A value of the old graph is `stored`, in the new one, transposed by `order`.
@@ -23,8 +23,8 @@ struct Sinker<'a> {
 }
 
 pub fn sink_transposes(old: &Graph) -> Graph {
-    let (new, placed, rearranged) = Default::default();
-    let mut sinker = Sinker { old, new, placed, rearranged };
+    let mut sinker =
+        Sinker { old, new: Graph::default(), placed: PerNode::new(), rearranged: FxHashMap::default() };
     for (id, node) in old.iter() {
         let placed = sinker.place(node);
         sinker.placed.push(placed);
@@ -42,28 +42,57 @@ fn moves_batch(order: Axes) -> bool {
     order.iter().next().is_some_and(|first| first != 0)
 }
 
+/// The order of an image of this rank that is stored with its channels last.
+fn channels_last(rank: usize) -> Axes {
+    (0..rank).map(|axis| if axis == 1 { rank - 1 } else { axis.saturating_sub(1) }).collect()
+}
+
 impl Sinker<'_> {
     fn place(&mut self, node: &Node) -> Placed {
         if let Op::Transpose(order) = node.op {
             let x = self.placed[node.operands[0]];
             return Placed { stored: x.stored, order: order.iter().map(|axis| x.order.at(axis)).collect() };
         }
-        if let Some(placed) = self.follow_operands(node) {
+        if let Some(placed) = self.follow_image(node).or_else(|| self.follow_operands(node)) {
             return placed;
         }
         let operands: Vec<Id> = node.operands.iter().map(|&operand| self.plain(operand)).collect();
         Placed { stored: self.new.push(node.op.clone(), &operands), order: Axes::all(node.ty.rank()) }
     }
 
+    /// An op that only adds, splits or merges the spatial axes of an image, as upsampling and its gradient do, leaves its channels last.
+    fn follow_image(&mut self, node: &Node) -> Option<Placed> {
+        let &[operand] = &node.operands[..] else { return None };
+        let image = self.placed[operand];
+        let old_shape = &self.old[operand].ty.shape;
+        if old_shape.len() < 3 || image.order != channels_last(old_shape.len()) {
+            return None;
+        }
+        let order = channels_last(node.ty.rank());
+        let shape = order.inverse().sizes(&node.ty.shape);
+        let op = match node.op {
+            Op::Reshape(_) if node.ty.shape.starts_with(&old_shape[..2]) => Op::Reshape(shape),
+            Op::Broadcast { axes, .. } if axes.at(1) == 1 => {
+                let axes = image.order.inverse().iter().map(|axis| order.at(axes.at(axis))).collect();
+                Op::Broadcast { axes, shape }
+            }
+            _ => return None,
+        };
+        Some(Placed { stored: self.new.push(op, &[image.stored]), order })
+    }
+
     /// Runs the op in its operands' pending order, if they can agree on one and the op allows it.
     fn follow_operands(&mut self, node: &Node) -> Option<Placed> {
         let rank = self.old[*node.operands.first()?].ty.rank();
-        let takes_any_order =
-            |id: Id| matches!(self.old[id].op, Op::Broadcast { .. } | Op::Constant(..) | Op::Scalar(..));
+        let takes_any_order = |id: Id| {
+            let is_repeated =
+                matches!(self.old[id].op, Op::Broadcast { .. } | Op::Constant(..) | Op::Scalar(..));
+            is_repeated && self.placed[id].order.is_increasing()
+        };
         let arrays =
             node.operands.iter().filter(|&&id| self.old[id].ty.rank() == rank && !takes_any_order(id));
         let mut orders = arrays.map(|&id| self.placed[id].order);
-        let last: Axes = [0, rank.max(1) - 1].into_iter().chain(1..rank.max(1) - 1).collect();
+        let last = channels_last(rank);
         // An image that is channels last is on its way between convolutions, so the other operands give way.
         let order = match rank > 3 && orders.clone().any(|order| order == last) {
             true => last,
@@ -80,6 +109,11 @@ impl Sinker<'_> {
             | Op::Pad { axis, .. }
             | Op::Concat(axis)
             | Op::DynamicSlice { axis, .. } => *axis = order.at(*axis),
+            Op::Gather(Indexing { axis, batch: 0 }) | Op::ScatterAdd(Indexing { axis, batch: 0 })
+                if self.old[node.operands[1]].ty.rank() == 1 =>
+            {
+                *axis = order.at(*axis)
+            }
             Op::Reduce(_, axes) => {
                 let kept: Axes = axes.complement(rank).iter().map(|axis| order.at(axis)).collect();
                 *axes = kept.complement(rank);
