@@ -1,7 +1,7 @@
 //! Programs written the naive way, run on XLA with equality saturation off and on.
 //!
-//! With `-- --json` it prints each case's speed-up, from interleaved runs, instead of running criterion. A
-//! `guard` is a shape at which a rule would do harm.
+//! With `-- --json` it prints each case's speed-up, from interleaved runs, instead of running criterion. A name after
+//! that picks the cases that have it in theirs. A `guard` is a shape at which a rule would do harm.
 
 #[path = "models/workloads.rs"]
 #[allow(dead_code)]
@@ -87,8 +87,8 @@ fn prefill() -> Work {
     Box::new(move |_| vec![model.forward(&tokens.unsqueeze(0), &mut []).i((0, -1))])
 }
 
-fn gpt_training() -> Work {
-    let mut workload = workloads::named("gpt", &|_| {}).expect("it is a workload");
+fn workload(name: &str) -> Work {
+    let mut workload = workloads::named(name, &|_| {}).expect("it is a workload");
     Box::new(move |purpose| match purpose {
         Purpose::Checking => listed(workload.differentiate()),
         // The sum is queued behind the whole step, so reading it waits for the update too.
@@ -130,6 +130,39 @@ fn mobilenet_blocks() -> Work {
     })
 }
 
+/// Two rounds of messages, each from the two ends of an edge, as in MeshGraphNets and EGNN.
+fn message_passing() -> Work {
+    let (nodes, edges) = (2_000, 20_000);
+    let [sources, targets] =
+        [indices(edges, nodes), Tensor::new(Vec::from_iter((0..edges).map(|edge| edge / 10)))];
+    let features = init::uniform([nodes as usize, 128], 1.0);
+    let round =
+        |_| [(256, 128), (128, 128), (256, 128)].map(|(inputs, outputs)| Linear::new(inputs, outputs));
+    training(Vec::from_iter((0..2).map(round)), move |rounds| {
+        let round = |x: Tensor, [first, second, update]: &[Linear; 3]| {
+            let ends = Tensor::cat([x.index_select(0, &sources), x.index_select(0, &targets)], 1);
+            let messages = second.forward(&first.forward(&ends).silu());
+            let received = x.zeros_like().index_add(0, &targets, &messages);
+            update.forward(&Tensor::cat([&x, &received], 1)).silu() + x
+        };
+        rounds.iter().fold(features.clone(), round).square().mean(..)
+    })
+}
+
+/// A relation network (Santoro and others, 2017): one MLP sees each pair of objects, and the question.
+fn relation_network() -> Work {
+    let (objects, questions) = (init::uniform([16, 25, 26], 1.0), init::uniform([16, 128], 1.0));
+    let layers =
+        [(26, 64), (256, 256), (256, 256), (256, 10)].map(|(inputs, outputs)| Linear::new(inputs, outputs));
+    training(layers, move |[embed, first, second, head]| {
+        let x = embed.forward(&objects).relu();
+        let parts = [x.unsqueeze(1), x.unsqueeze(2), questions.reshape([16, 1, 1, 128])];
+        let pairs = Tensor::cat(parts.map(|part| part.expand([16, 25, 25, part.size(3)])), 3);
+        let relations = second.forward(&first.forward(&pairs).relu()).relu();
+        head.forward(&relations.sum([1, 2])).square().mean(..)
+    })
+}
+
 const CASES: &[Case] = &[
     ("matrix_chain", "pattern", || {
         of([&[1024, 1024], &[1024, 1024], &[1024]], |[a, b, v]| a.matmul(b).matmul(v))
@@ -161,7 +194,11 @@ const CASES: &[Case] = &[
     ("common_factor_of_one_row", "guard", || common_factor(1)),
     ("gpt2_prefill", "model", prefill),
     ("lora_fine_tuning", "model", lora_fine_tuning),
-    ("gpt_training", "model", gpt_training),
+    ("gpt_training", "model", || workload("gpt")),
+    ("message_passing_training", "model", message_passing),
+    ("relation_network_training", "model", relation_network),
+    ("private_training", "model", || workload("dpsgd")),
+    ("embedding_training", "model", || workload("rec")),
     ("cnn_training", "model", cnn),
     ("mobilenet_training", "model", mobilenet_blocks),
 ];
@@ -216,7 +253,8 @@ fn speedup(name: &str, build: fn() -> Work) -> f64 {
 
 fn main() {
     if std::env::args().any(|argument| argument == "--json") {
-        for &(case, kind, build) in CASES {
+        let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
+        for &(case, kind, build) in CASES.iter().filter(|case| case.0.contains(&filter)) {
             println!(
                 "{}",
                 serde_json::json!({ "case": case, "kind": kind, "speedup": speedup(case, build) })

@@ -102,6 +102,46 @@ fn a_value_that_two_gradients_share_is_given_up() {
     assert!(predicted_gain(low_rank_gradients) > 1.7);
 }
 
+/// A layer on the two ends of each edge, with the gradients of its weights and of the nodes.
+fn edge_layer(nodes: Tensor, [sources, targets]: [Tensor; 2]) -> Vec<Tensor> {
+    let mut both = (nodes, wave(1.0, &[64, 128]));
+    let (loss, grads) = markstep::value_and_grad(&mut both, |(nodes, weights)| {
+        let ends = Tensor::cat([nodes.index_select(0, &sources), nodes.index_select(0, &targets)], 1);
+        ends.linear(weights, None).tanh().sum(..)
+    });
+    [loss].into_iter().chain(grads.iter().map(|(_, gradient)| gradient.clone())).collect()
+}
+
+/// None is at node 0.
+fn edges() -> [Tensor; 2] {
+    [7, 11].map(|step| Tensor::new(Vec::from_iter((0..2000i64).map(|edge| 1 + edge * step % 99))))
+}
+
+#[test]
+fn a_layer_on_edges_multiplies_only_nodes() {
+    let _outputs = edge_layer(wave(0.0, &[100, 64]), edges());
+    for target in [Target::CPU, Target::CPU.with_avx512()] {
+        let (rewritten, _) = rewrite(&pending_step().graph, RewriteLevel::Default, &target);
+        for (_, dot) in rewritten.iter().filter(|(_, node)| matches!(node.op, Op::Dot(_))) {
+            assert!(rewritten.types_of(&dot.operands).iter().all(|ty| ty.shape[0] < 2000), "{rewritten}");
+        }
+    }
+}
+
+#[test]
+fn a_node_on_no_edge_does_not_reach_the_gradients() {
+    let results = |level| {
+        let results = |_: &_| {
+            let nodes = Tensor::cat([Tensor::full([1, 64], f32::NAN), wave(0.0, &[99, 64])], 0);
+            Vec::from_iter(edge_layer(nodes, edges()).iter().flat_map(values))
+        };
+        on_xla_with(|config| config.rewrite = level, results)
+    };
+    let [plain, rewritten] = [RewriteLevel::Off, RewriteLevel::Default].map(results);
+    assert!(plain.iter().all(|it| it.is_finite()));
+    on_interpreter(|| assert_close(&Tensor::new(rewritten), &plain, 1e-3));
+}
+
 #[test]
 fn each_block_of_a_residual_chain_is_improved() {
     let chain = || {
@@ -234,7 +274,7 @@ fn an_f16_product_is_finite_where_the_written_one_is() {
     });
 }
 
-/// The gradients of a small network with a strided depthwise convolution.
+/// The gradients of a small network with a strided depthwise convolution, and upsampling.
 fn convolutional_gradients() -> Vec<Tensor> {
     let mut weights = [wave(1.0, &[4, 3, 1, 1]), wave(2.0, &[4, 1, 3, 3]), wave(3.0, &[2, 4, 3, 3])];
     let (_, grads) = markstep::value_and_grad(&mut weights, |[widen, depthwise, narrow]| {
@@ -244,6 +284,7 @@ fn convolutional_gradients() -> Vec<Tensor> {
         let x = x
             .conv(depthwise, None, &ConvOptions::new().groups(4).stride(2).padding(1))
             .max_pool2d(&PoolOptions::new(2));
+        let x = x.repeat_interleave(2, 2).index_select(3, &Tensor::new([0i64, 0, 3, 1, 4])).tanh();
         x.conv(narrow, None, &ConvOptions::new()).square().mean(..)
     });
     grads.iter().map(|(_, gradient)| gradient.reshape(-1)).collect()

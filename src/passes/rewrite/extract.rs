@@ -125,18 +125,29 @@ impl<'a> Extractor<'a> {
                 improved |= self.try_move(&[class], None);
             }
             // No single reader gains by avoiding a dear value that the others still need.
-            if self.state(class).choice.is_some()
-                && self.state(class).references > 1
-                && is_sum(self.chosen(class))
-            {
-                let mut roots = readers.remove(&class).unwrap_or_default();
-                roots.retain(|&reader| self.state(reader).choice.is_some());
-                roots.sort_by_key(|&reader| (self.state(reader).rank, reader));
-                roots.dedup();
+            let State { choice, references, .. } = self.state(class);
+            if choice.is_some() && references > 1 && is_dear(self.chosen(class)) {
+                let roots = self.roots_above(class, &readers);
                 improved |= roots.len() <= MAX_READERS && self.try_move(&roots, Some(class));
             }
         }
         improved
+    }
+
+    /// The readers of a class, in order of rank. Where one only takes a part for another, as in the gradient of a join, it is that other.
+    fn roots_above(&self, class: Class, readers: &FxHashMap<Class, Vec<Class>>) -> Vec<Class> {
+        let in_use = |class: Class| {
+            readers.get(&class).into_iter().flatten().copied().filter(|&it| self.state(it).choice.is_some())
+        };
+        let root = |reader: Class| {
+            let takes_a_part = matches!(self.chosen(reader).op, Op::Slice { .. } | Op::DynamicSlice { .. });
+            let is_passed_on = takes_a_part && self.state(reader).references == 1;
+            in_use(reader).next().filter(|_| is_passed_on).unwrap_or(reader)
+        };
+        let mut roots = Vec::from_iter(in_use(class).map(root));
+        roots.sort_by_key(|&root| (self.state(root).rank, root));
+        roots.dedup();
+        roots
     }
 
     /// Rebuilds `roots`, given in order of rank, without using `banned`.
@@ -249,4 +260,8 @@ struct Search {
 
 fn is_sum(term: &Term) -> bool {
     matches!(term.op, Op::Dot(_) | Op::Reduce(..))
+}
+
+fn is_dear(term: &Term) -> bool {
+    is_sum(term) || matches!(term.op, Op::Concat(_) | Op::Gather(_))
 }

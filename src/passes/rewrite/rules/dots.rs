@@ -16,6 +16,7 @@ rules! {
     Default Nested distribute_dot,
     Default Single factor_dots,
     Default Nested dot_of_broadcast,
+    Default Nested dot_of_concat,
     Default Nested dot_of_merged_axes,
     Default Nested dot_of_scaled,
     Default Nested dot_of_one_hot,
@@ -116,6 +117,37 @@ fn dot_of_broadcast(terms: &mut Terms, nested: Nested) -> Option<Class> {
     let Op::Broadcast { .. } = nested.inner.op else { return None };
     let (this, other, result) = open(terms, nested)?;
     terms.product([unbroadcast(nested.inner, this.labels)?, other], result, &nested.ty.shape)
+}
+
+/// `[a, b] @ w` is `a @ w[..n] + b @ w[n..]`. It can pay only if a part repeats its rows, as the two ends of a graph's edges do.
+fn dot_of_concat(terms: &mut Terms, nested: Nested) -> Option<Class> {
+    let Op::Concat(joined) = nested.inner.op else { return None };
+    let (this, other, result) = open(terms, nested)?;
+    let label = this.labels.at(joined);
+    let repeats = |term: &Term| matches!(term.op, Op::Gather(_) | Op::Broadcast { .. });
+    let parts = &nested.inner.operands;
+    let kept = result.labels.position(label);
+    if !parts.iter().any(|&part| terms.forms(part).iter().any(repeats))
+        || (kept.is_none() && is_half(nested.ty))
+    {
+        return None;
+    }
+    let mut products = Vec::new();
+    let mut start = 0;
+    for &part in parts {
+        let len = terms.ty(part).shape[joined];
+        let mut factors = [Factor { class: part, ..this }, other];
+        if let Some(axis) = other.labels.position(label) {
+            factors[1].class = terms.add(Op::Slice { axis, start, len, stride: 1 }, &[other.class])?;
+        }
+        let ty = kept.map_or(nested.ty.clone(), |axis| nested.ty.with_size(axis, len));
+        products.push(terms.product(factors, result, &ty.shape)?);
+        start += len;
+    }
+    match kept {
+        Some(axis) => terms.add(Op::Concat(axis), &products),
+        None => products[1..].iter().try_fold(products[0], |sum, &term| terms.binary(Binary::Add, sum, term)),
+    }
 }
 
 /// If a reshape only merges axes of a broadcast or a dot, the dot can use them unmerged, which exposes the other

@@ -5,6 +5,7 @@
 
 mod arithmetic;
 mod dots;
+mod gathers;
 mod layout;
 mod picks;
 mod product;
@@ -18,7 +19,15 @@ pub use rule::{Nested, Pattern, RewriteLevel, Rule};
 pub use super::egraph::{Class, Term, Terms};
 
 pub fn all() -> impl Iterator<Item = &'static Rule> {
-    [arithmetic::RULES, layout::RULES, picks::RULES, dots::RULES, sums::RULES, scatters::RULES]
-        .into_iter()
-        .flatten()
+    [
+        arithmetic::RULES,
+        layout::RULES,
+        picks::RULES,
+        dots::RULES,
+        gathers::RULES,
+        sums::RULES,
+        scatters::RULES,
+    ]
+    .into_iter()
+    .flatten()
 }
