@@ -18,9 +18,10 @@ pub use crate::passes::canonicalize::canonicalize;
 pub use crate::passes::epilogue::fuse_epilogues;
 pub use crate::passes::hoist::hoist;
 pub use crate::passes::in_place::{read_before_updating, store_lookups};
-pub use crate::passes::pad::{Bucket, Quantity, Scalar, form_of, pad_to};
+pub use crate::passes::pad::{Bucket, Form, Padded, Quantity, pad_to};
+use crate::passes::pad::{BucketCuts, History, Learning, Padder};
 pub use crate::passes::picture::graphviz;
-pub use crate::passes::pipeline::{Pipeline, Step};
+pub use crate::passes::pipeline::Pipeline;
 pub use crate::passes::quotients::round_exactly;
 pub use crate::passes::rematerialize::rematerialize;
 pub use crate::passes::rewrite::audit::equalities;
@@ -29,14 +30,16 @@ pub use crate::passes::roll::roll;
 pub use crate::passes::rows::fuse_rows;
 pub use crate::passes::segment::{Cut, Segment};
 pub use crate::passes::select::select_kernels;
+pub use crate::passes::step::Step;
 pub use crate::passes::tile::tile;
+pub use crate::passes::vectorize::{store_repeated, store_split};
 pub use crate::runtime::cache::disk;
 use crate::runtime::{Execution, Inputs, Trigger};
 pub use crate::target::kernel::Unit;
-pub use crate::target::{Rates, Target, cost};
+pub use crate::target::{FusionLimits, Rates, Target, cost};
 pub use crate::trace::pending_step as recorded_step;
 use crate::trace::plan_for;
-pub use crate::transform::{batch, inline, prune};
+pub use crate::transform::{batch, inline, lower_checks, prune};
 pub use crate::types::{Axes, Literal, Number, Shape, Sharding, Type};
 use crate::{Config, DType, Gpu, Result, Runtime};
 
@@ -67,6 +70,15 @@ pub fn without_macros<R>(body: impl FnOnce() -> R) -> R {
 #[track_caller]
 pub fn step_of(graph: &Graph) -> Step {
     Step::new(graph.clone(), true, std::panic::Location::caller())
+}
+
+/// The cut of the last of these steps, which is padded where they differ.
+pub fn cut_in_turn(steps: &[Graph], target: &Target) -> Option<Cut> {
+    let history = History::default();
+    let cuts = BucketCuts(lru::LruCache::unbounded().into());
+    let mut pipeline = Pipeline::new(target, Default::default());
+    pipeline.padder = Some(Padder { history: &history, learning: Learning::On, cuts: &cuts });
+    Vec::from_iter(steps.iter().map(|graph| pipeline.on_step(&mut step_of(graph)))).pop()
 }
 
 /// Runs `graph` as a step, through the runtime's whole pipeline. Every input is donated.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Attributes, Fingerprint, Function, Graph, Id, Node, Op, Operands, PerNode, infer};
-use crate::types::{DType, Quantization, Type};
+use super::{Attributes, Binary, Fingerprint, Function, Graph, Id, Node, Op, Operands, PerNode, infer};
+use crate::types::{Axes, DType, Quantization, Type};
 
 /// Walks recurse into callees, so this bounds their stack.
 const MAX_DEPTH: usize = 64;
@@ -57,6 +57,15 @@ impl Graph {
     pub fn push_results(&mut self, op: Op, operands: &[Id]) -> Vec<Id> {
         let id = self.push(op.clone(), operands);
         if op.is_tuple() { op.results().map(|result| self.push(result, &[id])).collect() } else { vec![id] }
+    }
+
+    /// The bits that [`Op::Random`] has at these row-major positions.
+    pub fn push_random_at(&mut self, key: Id, positions: Id) -> Id {
+        let counters = self.convert(positions, DType::U64);
+        let keys = self
+            .push(Op::Broadcast { axes: Axes::default(), shape: self[counters].ty.shape.clone() }, &[key]);
+        let blocks = self.push(Op::Binary(Binary::Threefry), &[keys, counters]);
+        self.convert(blocks, DType::U32)
     }
 
     /// `x`, written to memory once `after` have been.

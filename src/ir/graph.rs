@@ -307,6 +307,10 @@ impl Graph {
         self.nodes.values().any(|node| node.op.has_checks())
     }
 
+    pub fn has_control_flow(&self) -> bool {
+        self.nodes.values().any(|node| node.op.is_control_flow())
+    }
+
     /// The first value with the same elements in the same order.
     pub fn unreshaped(&self, mut id: Id) -> Id {
         while let Op::Reshape(_) = self[id].op {

@@ -1,7 +1,6 @@
 //! Every pass, in order.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::canonicalize::canonicalize;
@@ -10,91 +9,43 @@ use super::donate::donate;
 use super::epilogue::fuse_epilogues;
 use super::hoist::hoist;
 use super::in_place::{read_before_updating, store_lookups};
-use super::pad::{Decision, Dependence, History, Learning, Padded, pad};
+use super::pad::{BucketCut, Decision, Form, Padder};
 use super::quotients::round_exactly;
 use super::rematerialize::rematerialize;
 use super::rewrite::{Report, RewriteLevel, rewrite};
-use super::roll::roll;
+use super::roll::{Rolled, roll};
 use super::rows::fuse_rows;
 use super::schedule::schedule;
 use super::segment::Cut;
 use super::select::{is_claimed, replace_early_calls, select_kernels};
-use super::split::{Hints, by_sizes, splice, split};
+use super::split::{Hints, by_sizes, for_scratch, splice, split};
+use super::step::Step;
 use super::tile::tile;
-use crate::ir::{Fingerprint, Function, Graph, Id, Op, PerNode};
+use super::vectorize::{store_repeated, store_split};
+use crate::ir::{Function, Graph, Op};
 use crate::target::{Routine, Target};
-use crate::transform::{Legend, inline, lower_checks, prune};
-use crate::types::{Sharding, Site};
+use crate::transform::prune;
 
-/// Everything that decides a plan, and where each node was recorded.
-pub struct Step {
-    pub graph: Graph,
-    /// For each input, whether nothing will be able to read it after the step.
-    pub donatable: Vec<bool>,
-    /// For each input. It is empty if none is sharded.
-    pub shardings: Vec<Option<Arc<Sharding>>>,
-    pub sites: PerNode<Site>,
-    /// For each recorded op that is or holds a check, the node after the last that it became. Passes do not keep these up.
-    pub check_ends: Vec<Id>,
-    /// Stands for the types of the weights that its layers and optimizers use. Where those differ, the model is another one, and not
-    /// this one at other sizes.
-    pub weights: Fingerprint,
-}
-
-impl Step {
-    /// With every input alike, and every node from one line.
-    pub fn new(graph: Graph, is_donatable: bool, site: Site) -> Step {
-        Step {
-            donatable: vec![is_donatable; graph.inputs().len()],
-            shardings: Vec::new(),
-            sites: graph.per_node(site),
-            check_ends: Vec::new(),
-            weights: Fingerprint(0),
-            graph,
-        }
-    }
-
-    /// How many devices it is spread over.
-    fn devices(&self) -> usize {
-        let of_inputs = self.shardings.iter().flatten().map(|sharding| sharding.devices().len());
-        of_inputs.chain(self.graph.meshes().iter().map(|mesh| mesh.len())).max().unwrap_or(1)
-    }
-
-    /// Gives the legend of each report, which is one more output.
-    fn lower_checks(&mut self) -> Vec<Legend> {
-        if !self.graph.has_checks() {
-            return Vec::new();
-        }
-        let lowered = lower_checks(&self.graph);
-        self.replace((lowered.graph, lowered.origins));
-        lowered.legends
-    }
-
-    pub fn inline(&mut self, keeps: &dyn Fn(&Function) -> bool) {
-        self.replace(inline(&self.graph, keeps));
-        // The cutter skips any other dead node itself.
-        if has_control_flow(&self.graph) {
-            self.replace(prune(&self.graph));
-        }
-    }
-
-    fn replace(&mut self, (graph, origins): (Graph, PerNode<Id>)) {
-        (self.graph, self.sites) = (graph, origins.values().map(|&origin| self.sites[origin]).collect());
-    }
-}
-
-fn has_control_flow(graph: &Graph) -> bool {
-    graph.iter().any(|(_, node)| node.op.is_control_flow())
+/// What a cut depends on, beside the graph.
+#[derive(Hash)]
+struct Surroundings {
+    donatable: Vec<bool>,
+    devices: usize,
+    hints: Hints,
 }
 
 pub struct Pipeline<'a> {
     target: &'a Target,
     level: RewriteLevel,
+    /// Off only to measure what equality saturation gains by itself.
+    pub saturates: bool,
     pub rewrite_time: Duration,
     pub cut_time: Duration,
+    /// How many steps it has cut.
+    pub cuts: u64,
     repeats: Notes,
     /// Without one, nothing is padded.
-    pub history: Option<(&'a History, Learning<'a>)>,
+    pub padder: Option<Padder<'a>>,
     /// For the last step, if it could have been padded.
     pub padding: Option<Decision>,
 }
@@ -114,10 +65,12 @@ impl Pipeline<'_> {
         Pipeline {
             target,
             level,
+            saturates: true,
             rewrite_time: Duration::ZERO,
             cut_time: Duration::ZERO,
+            cuts: 0,
             repeats: Notes::new(),
-            history: None,
+            padder: None,
             padding: None,
         }
     }
@@ -132,60 +85,98 @@ impl Pipeline<'_> {
         let own_outputs = step.graph.outputs.len();
         let legends = timed!(self.rewrite_time, "checks", step.lower_checks());
         timed!(self.rewrite_time, "inline", step.inline(&keeps));
-        let may_reorder = self.level >= RewriteLevel::Default;
-        let rolled = || roll(&step.graph, &step.sites, self.target, &mut self.repeats);
-        let rolled = timed!(self.cut_time, "roll", may_reorder.then(rolled).flatten());
-        let has_parts = rolled.as_ref().is_some_and(|it| it.has_parts);
-        let (mut graph, layout) = match rolled {
-            Some(rolled) => (Cow::Owned(prune(&rolled.graph).0), Some(rolled.layout)),
-            None => (Cow::Borrowed(&step.graph), None),
-        };
-        // Such a step may take longer to record than to run, so the next should be recorded meanwhile.
-        let is_mostly_loops =
-            2 * (graph.len() - graph.inputs().len()) < step.graph.len() - step.graph.inputs().len();
-        if may_reorder && has_control_flow(&graph) {
+        let form =
+            timed!(self.rewrite_time, "form", self.padder.map(|_| Form::of(&step.graph, step.weights)));
+        let rolled = timed!(self.cut_time, "roll", self.roll(step, form.as_ref()));
+        let mut graph =
+            rolled.as_ref().map_or(Cow::Borrowed(&step.graph), |it| Cow::Owned(prune(&it.graph).0));
+        let surroundings = surroundings(step, own_outputs, rolled.as_ref(), &graph);
+        if self.level >= RewriteLevel::Default && graph.has_control_flow() {
             graph = Cow::Owned(timed!(self.rewrite_time, "hoist", hoist(&graph, self.target)));
         }
-        let padded = timed!(self.rewrite_time, "pad", self.pad(&graph, step.weights));
-        let latest = padded.as_ref().map_or(&*graph, |(padded, _)| &padded.graph);
-        let stretches =
-            padded.as_ref().and_then(|(_, it)| timed!(self.cut_time, "sizes", by_sizes(latest, it)));
-        let mut cut = if let Some(outer) = &stretches {
-            let inner = outer.segments.iter().map(|it| self.cut(&it.graph, step.devices(), Hints::default()));
-            splice(outer, inner.collect(), latest.inputs().len())
-        } else {
-            let reports = (own_outputs..step.graph.outputs.len())
-                .map(|it| layout.as_ref().map_or(it, |layout| layout.output(it)));
-            // The loss needs the forward pass of every part, whose activations would then all be held.
-            let hints =
-                Hints { gives_numbers_early: is_mostly_loops && !has_parts, reports: reports.collect() };
-            self.cut(latest, step.devices(), hints)
-        };
-        timed!(self.cut_time, "schedule", schedule(&mut cut));
-        donate(
-            &mut cut,
-            layout.as_ref().map(|it| it.donatable(&step.donatable)).as_ref().unwrap_or(&step.donatable),
-        );
-        padded.iter().for_each(|(padded, _)| padded.connect(&graph, &mut cut));
-        layout.into_iter().for_each(|layout| layout.connect(&mut cut));
+        let form = form.map(|form| match &graph {
+            Cow::Borrowed(_) => form,
+            Cow::Owned(changed) => Form::of(changed, step.weights),
+        });
+        let padded = form.and_then(|form| self.padded_cut(&graph, &form, &surroundings));
+        let mut cut = padded.unwrap_or_else(|| self.whole_cut(&graph, None, &surroundings));
+        if let Some(rolled) = rolled {
+            rolled.layout.connect(&mut cut);
+        }
         Cut { legends, ..cut }
     }
 
-    fn pad(&mut self, graph: &Graph, weights: Fingerprint) -> Option<(Padded, PerNode<Dependence>)> {
-        let (padded, decision) = pad(graph, weights, self.history?, self.target);
-        self.padding = Some(decision);
-        padded
+    fn roll(&mut self, step: &Step, form: Option<&Form>) -> Option<Rolled> {
+        let sized = self.padder.zip(form);
+        if self.level < RewriteLevel::Default
+            || sized.is_some_and(|(padder, form)| padder.stays_unrolled(form))
+        {
+            return None;
+        }
+        let rolled = roll(step, self.target, &mut self.repeats)?;
+        if let Some((padder, form)) = sized {
+            padder.note_rolled(form);
+        }
+        Some(rolled)
+    }
+
+    /// `None` if the step is to be exact. Only the first sizes in a bucket go through the passes.
+    fn padded_cut(&mut self, graph: &Graph, form: &Form, surroundings: &Surroundings) -> Option<Cut> {
+        let padder = self.padder?;
+        let (choice, lease) = timed!(self.rewrite_time, "buckets", padder.choose(graph, form));
+        self.padding = Some(Decision { lease: lease.clone(), outcome: None });
+        let choice = choice?;
+        let shared = padder.cuts.get_or_make(choice.key(form, surroundings), || {
+            let (padded, dependences) = timed!(self.rewrite_time, "pad", choice.apply(graph, self.target))?;
+            let stretches = timed!(self.cut_time, "sizes", by_sizes(&padded.graph, &dependences));
+            let earlier = std::mem::take(&mut self.repeats);
+            let cut = self.whole_cut(&padded.graph, stretches, surroundings);
+            Ok(BucketCut::new(padded, cut, std::mem::replace(&mut self.repeats, earlier)))
+        });
+        let outcome = shared.as_ref().map(|_| choice.describe()).map_err(String::clone);
+        self.padding = Some(Decision { lease, outcome: Some(outcome) });
+        let shared = shared.ok()?;
+        self.repeats.extend(shared.notes.clone());
+        Some(shared.for_sizes(graph, &form.quantities))
+    }
+
+    /// Ready to run. Each of the `stretches` between sizes, if there are any, is cut apart.
+    fn whole_cut(&mut self, graph: &Graph, stretches: Option<Cut>, surroundings: &Surroundings) -> Cut {
+        let Surroundings { donatable, devices, hints } = surroundings;
+        let mut cut = match stretches {
+            Some(outer) => {
+                let inner = outer.segments.iter().map(|it| self.cut(&it.graph, *devices, &Hints::default()));
+                splice(&outer, inner.collect(), graph.inputs().len())
+            }
+            None => self.cut(graph, *devices, hints),
+        };
+        timed!(self.cut_time, "schedule", schedule(&mut cut, self.target.min_fused_bytes));
+        donate(&mut cut, donatable);
+        self.cuts += 1;
+        cut
     }
 
     /// The cut, and the passes before it that weigh sizes, and so must see the padded ones.
-    fn cut(&mut self, graph: &Graph, devices: usize, hints: Hints) -> Cut {
+    fn cut(&mut self, graph: &Graph, devices: usize, hints: &Hints) -> Cut {
         let graph = timed!(self.rewrite_time, "early kernels", replace_early_calls(graph, self.target));
         let graph = timed!(self.rewrite_time, "canonicalize", canonicalize(&graph, self.level, self.target));
         let may_reorder = self.level >= RewriteLevel::Default;
         let tiled =
             may_reorder.then(|| timed!(self.rewrite_time, "tile", tile(&graph, self.target, devices)));
         let graph = tiled.flatten().map_or(graph, Cow::Owned);
-        timed!(self.cut_time, "split", split(&graph, self.target, hints, &mut self.repeats))
+        let cut = timed!(self.cut_time, "split", split(&graph, self.target, hints, &mut self.repeats));
+        let parts = cut.segments.iter().map(|segment| self.within_scratch(&segment.graph));
+        splice(&cut, parts.collect(), graph.inputs().len())
+    }
+
+    /// A segment that needs too much scratch memory is rewritten before it is split. No rule could match across its parts.
+    fn within_scratch(&mut self, segment: &Graph) -> Cut {
+        let parts = timed!(self.cut_time, "scratch", for_scratch(segment, self.target));
+        if parts.invocations.len() == 1 || !self.saturates {
+            return parts;
+        }
+        let (rewritten, _) = timed!(self.rewrite_time, "rewrite", rewrite(segment, self.level, self.target));
+        timed!(self.cut_time, "scratch", for_scratch(&rewritten, self.target))
     }
 
     /// What became of the repeats of the steps so far.
@@ -200,17 +191,14 @@ impl Pipeline<'_> {
     pub fn on_segment(&mut self, graph: &Graph) -> (Graph, Report) {
         let (graph, report) = timed!(self.rewrite_time, "rewrite", rewrite(graph, self.level, self.target));
         let graph = round_exactly(graph, self.target);
-        let mut graph = select_kernels(&graph, self.target);
+        let mut graph = select_kernels(&store_repeated(&graph, self.target), self.target);
         if self.target.is_bound_by_memory && self.level > RewriteLevel::Off {
             graph = timed!(self.rewrite_time, "rematerialize", rematerialize(&graph, self.target));
             graph = store_lookups(&graph);
         }
-        if let Some(min_side) = self.target.min_fused_side {
-            graph = timed!(self.rewrite_time, "epilogues", fuse_epilogues(&graph, min_side));
-        }
-        if let Some(max_len) = self.target.max_fused_row {
-            graph =
-                timed!(self.rewrite_time, "rows", fuse_rows(&graph, max_len, self.target.min_fused_bytes));
+        if let Some(limits) = self.target.fusion_limits {
+            graph = timed!(self.rewrite_time, "epilogues", fuse_epilogues(&graph, self.target, limits));
+            graph = timed!(self.rewrite_time, "rows", fuse_rows(&graph, self.target, limits));
         }
         let graph = graph.map_nodes(|new, id, renamed| {
             let node = &graph[id];
@@ -224,7 +212,23 @@ impl Pipeline<'_> {
     fn on_bodies(&mut self, op: &Op) -> Op {
         op.map_functions(|it| {
             let (body, _) = self.on_segment(&canonicalize(&it.body, self.level, self.target));
-            it.with_body(read_before_updating(&body))
+            it.with_body(read_before_updating(&store_split(&body, self.target)))
         })
     }
+}
+
+/// `graph` is the step's, as it was `rolled`. The step's outputs after its `own_outputs` are reports on checks.
+fn surroundings(step: &Step, own_outputs: usize, rolled: Option<&Rolled>, graph: &Graph) -> Surroundings {
+    let devices = step.devices();
+    let reports = own_outputs..step.graph.outputs.len();
+    let Some(Rolled { layout, has_parts, .. }) = rolled else {
+        let hints = Hints { gives_numbers_early: false, reports: reports.collect() };
+        return Surroundings { donatable: step.donatable.clone(), devices, hints };
+    };
+    let ops = |graph: &Graph| graph.len() - graph.inputs().len();
+    // A step that is mostly loops may take longer to record than to run, so the next should be recorded meanwhile. But the loss of a
+    // map in parts needs the forward pass of each, whose activations would then all be held.
+    let gives_numbers_early = 2 * ops(graph) < ops(&step.graph) && !has_parts;
+    let hints = Hints { gives_numbers_early, reports: reports.map(|it| layout.output(it)).collect() };
+    Surroundings { donatable: layout.donatable(&step.donatable), devices, hints }
 }

@@ -7,9 +7,6 @@ use petgraph::graph::{DiGraph, NodeIndex};
 
 use super::segment::{Cut, Slot};
 
-/// Less than this is not worth leaving the order of the line for.
-const MIN_SAVED_BYTES: u128 = 1 << 16;
-
 #[derive(Clone, Copy)]
 pub struct Transfer {
     pub slot: Slot,
@@ -40,8 +37,8 @@ pub fn dependencies(cut: &Cut) -> DiGraph<(), Transfer> {
 }
 
 /// Keeps the order of the line, except that an invocation that frees more than it stores for later invocations runs as soon
-/// as it can. So a layer's update follows its backward pass, and the gradients do not pile up.
-pub fn schedule(cut: &mut Cut) {
+/// as it can. So a layer's update follows its backward pass, and the gradients do not pile up. It must save over `min_bytes`.
+pub fn schedule(cut: &mut Cut, min_bytes: usize) {
     let graph = dependencies(cut);
     let mut readers = vec![0usize; cut.slots];
     graph.edge_weights().for_each(|transfer| readers[transfer.slot] += 1);
@@ -53,7 +50,7 @@ pub fn schedule(cut: &mut Cut) {
             graph.edges_directed(invocation, Incoming).filter(|edge| readers[edge.weight().slot] == 1);
         let freed: u128 = dying.map(|edge| edge.weight().bytes as u128).sum();
         let stored: u128 = graph.edges(invocation).map(|edge| edge.weight().bytes as u128).sum();
-        (freed <= stored + MIN_SAVED_BYTES, invocation)
+        (freed <= stored + min_bytes as u128, invocation)
     };
     let mut ready: BTreeSet<_> =
         graph.externals(Incoming).map(|invocation| priority(invocation, &readers)).collect();

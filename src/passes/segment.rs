@@ -7,7 +7,7 @@ use crate::types::Type;
 /// Where a value waits between invocations. The step's inputs fill the first slots, in order.
 pub type Slot = usize;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Cut {
     /// The distinct programs.
     pub segments: Vec<Segment>,
@@ -29,6 +29,7 @@ pub struct Cut {
 }
 
 /// An input or an output that is larger inside the step than outside it.
+#[derive(Clone)]
 pub struct Padding {
     pub slot: Slot,
     pub exact: Type,
@@ -36,6 +37,7 @@ pub struct Padding {
 }
 
 /// One buffer, whose rows are tensors of their own outside the step.
+#[derive(Clone)]
 pub struct Stack {
     pub slot: Slot,
     pub ty: Type,
@@ -43,7 +45,7 @@ pub struct Stack {
     pub rows: Vec<Option<Slot>>,
 }
 
-#[derive(Default, Hash)]
+#[derive(Clone, Default, Hash)]
 pub struct Segment {
     pub graph: Graph,
     /// Pairs the number of an input with that of the output that overwrites it.
@@ -57,6 +59,7 @@ impl Segment {
     }
 }
 
+#[derive(Clone)]
 pub struct Invocation {
     pub segment: usize,
     pub inputs: Vec<Use>,
@@ -65,6 +68,7 @@ pub struct Invocation {
     pub outputs: Vec<Slot>,
 }
 
+#[derive(Clone)]
 pub struct Use {
     pub slot: Slot,
     /// Neither a later invocation nor the step's outputs need the value.

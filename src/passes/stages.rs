@@ -1,9 +1,7 @@
 //! Which ops can share a fused kernel, and which values are in memory in any case.
 
 use crate::ir::{Binary, Graph, Id, Op, PerNode};
-
-/// One kernel can hold a row of this many elements while it reduces it.
-const MAX_HELD_ROW: usize = 1 << 14;
+use crate::target::Target;
 
 /// Whether its operands and its result are all in memory.
 fn is_opaque(op: &Op) -> bool {
@@ -16,13 +14,13 @@ fn is_opaque(op: &Op) -> bool {
 
 /// Whether what reads the node is in another kernel than what it reads: a product and the like, or a large reduction that is not
 /// one of short rows.
-fn is_boundary(graph: &Graph, id: Id, min_bytes: usize) -> bool {
+fn is_boundary(graph: &Graph, id: Id, target: &Target) -> bool {
     let node = &graph[id];
     let Op::Reduce(_, axes) = node.op else { return is_opaque(&node.op) };
     let terms = &graph[node.operands[0]].ty;
     let is_of_rows = axes.iter().all(|axis| axis >= node.ty.rank());
-    let is_held = is_of_rows && terms.elements() <= MAX_HELD_ROW * node.ty.elements();
-    !is_held && terms.bytes() >= min_bytes
+    let is_held = is_of_rows && terms.elements() <= target.max_held_row * node.ty.elements();
+    !is_held && terms.bytes() >= target.min_fused_bytes
 }
 
 /// Whether it costs less than its own traffic.
@@ -51,8 +49,7 @@ pub struct Stages {
 }
 
 impl Stages {
-    /// A reduction of under `min_bytes` is no boundary.
-    pub fn of(graph: &Graph, min_bytes: usize) -> Stages {
+    pub fn of(graph: &Graph, target: &Target) -> Stages {
         let mut own = PerNode::<Stage>::with_capacity(graph.len());
         for (id, node) in graph.iter() {
             let latest = node
@@ -62,7 +59,7 @@ impl Stages {
                 .max_by_key(|stage| (stage.depth, stage.boundary));
             let latest = latest.unwrap_or_default();
             let next = Stage { depth: latest.depth + 1, boundary: Some(id) };
-            own.push(if is_boundary(graph, id, min_bytes) { next } else { latest });
+            own.push(if is_boundary(graph, id, target) { next } else { latest });
         }
         let mut stages =
             Stages { own, first_needed: graph.per_node(usize::MAX), is_stored: graph.per_node(false) };

@@ -2,6 +2,7 @@
 
 use super::buffer::{Buffer, Cropped, Slots};
 use super::programs::is_refusal;
+use super::stacks::Row;
 use super::unstack::view_of;
 use super::{Inputs, Plan, Rows, Runtime, stacks, view};
 use crate::passes::segment::{Padding, Stack};
@@ -12,10 +13,8 @@ impl Runtime {
     pub(super) fn arrange(
         &self,
         Inputs { plan, count, slots: Slots(mut slots), .. }: Inputs,
-        device: usize,
         moved: &mut dyn FnMut(usize, Buffer),
     ) -> Result<Slots> {
-        let Runtime(shared) = self;
         let cut = &plan.cut;
         self.give_up_sparse_stacks();
         for Stack { slot, ty, rows: numbers } in &cut.stacked_inputs {
@@ -23,14 +22,17 @@ impl Runtime {
                 continue;
             }
             let rows = Vec::from_iter(numbers.iter().flatten().filter_map(|&row| slots[row].take()));
-            slots[*slot] = stacks::whole_of(&rows);
+            slots[*slot] = self.on_each_device(&rows, ty, |rows, _| stacks::whole_of(rows).ok_or(())).ok();
             if slots[*slot].is_some() {
                 continue;
             }
-            let padded = cut.padded_inputs.iter().find(|it| it.slot == *slot).map_or(ty, |it| &it.padded);
-            let whole = self.cropped(self.stacked(&rows, ty, padded, device)?, padded, ty);
+            let padding = cut.padded_inputs.iter().find(|it| it.slot == *slot);
+            let whole = self.on_each_device(&rows, ty, |rows, ty| {
+                let padded = padding.map_or(ty, |it| &it.padded);
+                self.stacked(rows, ty, padded).map(|whole| self.cropped(whole, padded, ty))
+            })?;
             slots[*slot] = Some(whole.clone());
-            for (&number, row) in numbers.iter().flatten().zip(shared.stacks.rows_of(whole, ty)) {
+            for (&number, row) in numbers.iter().flatten().zip(self.rows_of(whole, ty)) {
                 moved(number, row);
             }
         }
@@ -62,6 +64,10 @@ impl Runtime {
 
     /// The same array, in a form that the backend takes.
     pub(super) fn plain(&self, buffer: Buffer) -> Result<Buffer> {
+        if let Some(sharding) = buffer.sharding().filter(|_| !buffer.shards().iter().all(is_plain)) {
+            let shards = buffer.shards().iter().map(|shard| self.plain(shard.clone()));
+            return Ok(self.joined(sharding, shards.collect::<Result<_>>()?));
+        }
         let buffer = self.unstacked(buffer)?;
         match Cropped::of(&buffer) {
             Some(Cropped { exact, .. }) => self.resized(&buffer, exact, exact),
@@ -87,7 +93,8 @@ impl Runtime {
     }
 
     /// Copies the rows of a `ty` into the corner of a `padded`. Those that the host has go up together.
-    fn stacked(&self, rows: &[Buffer], ty: &Type, padded: &Type, device: usize) -> Result<Buffer> {
+    fn stacked(&self, rows: &[Buffer], ty: &Type, padded: &Type) -> Result<Buffer> {
+        let device = rows[0].device();
         let row_type = ty.row();
         let mut near = None;
         let mut far = Vec::new();
@@ -117,11 +124,21 @@ impl Runtime {
         }
     }
 
-    /// At the end of a run, fills the slots of the outputs that are padded, and gives those that are rows.
+    /// At the end of a run, fills the slots of the outputs that are padded or are sharded rows, and gives the other rows.
     pub(super) fn hand_out(&self, plan: &Plan, slots: &mut Slots) -> Rows {
         let whole = |slots: &Slots, slot| slots.get(slot).expect("the plan has ended").clone();
         for (source, Padding { slot, exact, padded }) in &plan.cut.padded_outputs {
             slots.0[*slot] = Some(self.cropped(whole(slots, *source), padded, exact));
+        }
+        if plan.mesh.is_some() {
+            for Stack { slot, ty, rows } in &plan.cut.stacked_outputs {
+                for (&slot, row) in rows.iter().zip(self.rows_of(whole(slots, *slot), ty)) {
+                    if let Some(slot) = slot {
+                        slots.0[slot] = Some(row);
+                    }
+                }
+            }
+            return Rows::default();
         }
         let stacks = plan.cut.stacked_outputs.iter().zip(&plan.output_rows.holders);
         let stack = |(Stack { slot, ty, .. }, holders): (&Stack, &Vec<u32>)| {
@@ -129,4 +146,8 @@ impl Runtime {
         };
         Rows(stacks.map(stack).collect())
     }
+}
+
+fn is_plain(buffer: &Buffer) -> bool {
+    Row::of(buffer).is_none() && Cropped::of(buffer).is_none()
 }

@@ -92,6 +92,11 @@ impl Buffer {
         Sharded::of(self).map(|it| &it.sharding)
     }
 
+    /// Its part on each device that has one.
+    pub fn shards(&self) -> &[Buffer] {
+        Sharded::of(self).map_or(std::slice::from_ref(self), |it| &it.shards)
+    }
+
     pub fn storage(&self) -> &dyn Storage {
         (*self.0).as_ref()
     }

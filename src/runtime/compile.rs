@@ -11,10 +11,10 @@ use super::verdict::Dependences;
 use super::{KEPT_REPORTS, Runtime, Shared};
 use crate::backend::cpu::{cores, tuning};
 use crate::ir::{Fingerprint, Graph, Id};
-use crate::passes::pad::{Decision, Declaration, Learning};
+use crate::passes::pad::{Decision, Declaration, Learning, Padder};
 use crate::passes::picture::graphviz;
-use crate::passes::pipeline::Step;
 use crate::passes::segment::{Cut, Segment};
+use crate::passes::step::Step;
 use crate::types::{Error, Result, Site};
 
 /// The plans of about one iteration of a training loop.
@@ -57,7 +57,8 @@ impl Shared {
         let mut dependences = Dependences::of(&step);
         let target = if mesh.is_some() { self.target.on_a_mesh() } else { self.target };
         let (mut cut, loops, padding) = self.run_passes(&target, self.config.rewrite, |passes| {
-            passes.history = (self.config.pads() && mesh.is_none()).then_some((&self.caches.sizes, learning));
+            let padder = Padder { history: &self.caches.sizes, learning, cuts: &self.caches.cuts };
+            passes.padder = (self.config.pads() && mesh.is_none()).then_some(padder);
             (passes.on_step(&mut step), passes.repeats(), passes.padding.take())
         });
         let (lease, padding) =
@@ -105,8 +106,7 @@ impl Shared {
             counts: self.count(&step, &cut, &runnables, trigger).map(Box::new),
             lease,
             is_padded: matches!(padding, Some(Ok(_))),
-            mesh,
-            ..Plan::new(&step.graph, cut, runnables, outline, dependences)
+            ..Plan::new(&step.graph, cut, runnables, outline, dependences, mesh)
         };
         Ok((plan.into(), report))
     }
@@ -132,16 +132,18 @@ impl Shared {
     /// Each segment's runnable, with a summary if it is new. New programs compile in parallel.
     fn runnables_for(&self, cut: &Cut) -> Result<Vec<(Runnable, Option<String>)>> {
         let segments = &cut.segments;
-        let mut largest_first: Vec<usize> = (0..segments.len()).collect();
+        let results = Vec::from_iter(
+            segments.iter().map(|it| self.ready(it).map_or_else(OnceLock::new, |it| Ok((it, None)).into())),
+        );
+        let mut largest_first = Vec::from_iter((0..segments.len()).filter(|&it| results[it].get().is_none()));
         largest_first.sort_by_key(|&index| std::cmp::Reverse(segments[index].graph.len()));
-        let results: Vec<OnceLock<_>> = segments.iter().map(|_| OnceLock::new()).collect();
         let (next, span) = (AtomicUsize::new(0), tracing::Span::current());
         let work = || {
             while let Some(&index) = largest_first.get(next.fetch_add(1, Ordering::Relaxed)) {
                 results[index].get_or_init(|| span.in_scope(|| self.runnable_for(&segments[index])));
             }
         };
-        let workers = cores::count().min(segments.len());
+        let workers = cores::count().min(largest_first.len());
         std::thread::scope(|scope| (0..workers).try_for_each(|_| start_compiler(scope, work).map(drop)))?;
         results
             .into_iter()
@@ -149,10 +151,17 @@ impl Shared {
             .collect()
     }
 
-    fn runnable_for(&self, segment: &Segment) -> Result<(Runnable, Option<String>)> {
+    /// `None` if it needs the compiler.
+    fn ready(&self, segment: &Segment) -> Option<Runnable> {
         if segment.is_collective() {
-            return Ok((Runnable::Collective, None));
+            return Some(Runnable::Collective);
         }
+        let program = self.caches.ready_program(Devices::AnyOne.key(segment))?;
+        self.metrics.lock().segment_hits += 1;
+        Some(Runnable::Program(program))
+    }
+
+    fn runnable_for(&self, segment: &Segment) -> Result<(Runnable, Option<String>)> {
         let (compiled, summary) = self.program_for(segment, Devices::AnyOne)?;
         Ok((Runnable::Program(compiled), summary))
     }

@@ -8,8 +8,8 @@ use super::diagnostics::lines;
 use super::plan::{Plan, Runnable, Tally};
 use super::{Buffer, KEPT_REPORTS, Runtime, Shared};
 use crate::backend::{Work, filler};
-use crate::passes::pipeline::Step;
 use crate::passes::segment::Cut;
+use crate::passes::step::Step;
 use crate::types::{Result, Sharding, Type};
 
 impl Runtime {

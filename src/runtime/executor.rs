@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::buffer::{Sharded, Slots};
+use super::buffer::Slots;
 use super::in_flight::Queued;
 use super::plan::{Compiled, Packs, Plan, Runnable};
 use super::rows::Source;
@@ -79,7 +79,7 @@ impl Execution {
         moved: &mut dyn FnMut(usize, Buffer),
     ) -> Result<Self> {
         let plan = inputs.plan.clone();
-        let slots = runtime.arrange(inputs, device, moved)?;
+        let slots = runtime.arrange(inputs, moved)?;
         scalars.splice(..0, plan.cut.own_scalars.iter().copied());
         let packs = plan.packs.lock().remove(&device).unwrap_or_default();
         let mut execution = Execution {
@@ -230,7 +230,7 @@ impl Execution {
             (mesh.unwrap_or(std::slice::from_ref(&device)), SmallVec::<[_; 32]>::new());
         for position in 0..devices.len() {
             arguments.extend(buffers.iter().zip(&is_expendable).map(|(buffer, &expendable)| {
-                let shard = mesh.and_then(|_| Sharded::of(buffer)).map_or(buffer, |it| &it.shards[position]);
+                let shard = if mesh.is_some() { &buffer.shards()[position] } else { buffer };
                 Argument { storage: shard.storage(), expendable }
             }));
         }

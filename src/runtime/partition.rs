@@ -4,14 +4,15 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
+use rustc_hash::FxHashSet;
 
 use super::Shared;
-use super::plan::{Compiled, Runnable};
+use super::plan::{Compiled, Output, Runnable};
 use super::programs::Devices;
 use crate::hlo::Partitioning;
 use crate::ir::Op;
-use crate::passes::pipeline::Step;
 use crate::passes::segment::{Cut, Segment};
+use crate::passes::step::Step;
 use crate::types::{Error, Result, Sharding};
 
 impl Shared {
@@ -49,6 +50,10 @@ impl Shared {
     ) -> Result<Vec<(Runnable, Option<String>)>> {
         let mut slots = step.shardings.clone();
         slots.resize(cut.slots, None);
+        for stack in &cut.stacked_inputs {
+            slots[stack.slot] = stack.rows[0].and_then(|row| Some(slots[row].as_ref()?.stacked()));
+        }
+        let stacked_outputs = FxHashSet::from_iter(cut.stacked_outputs.iter().map(|stack| stack.slot));
         let mut programs = IndexMap::<_, (Arc<Compiled>, Option<String>)>::new();
         let mut segments = Vec::new();
         for invocation in &mut cut.invocations {
@@ -59,10 +64,12 @@ impl Shared {
                     .unwrap_or_else(|| Sharding::replicated(segment.graph[id].ty.rank(), devices))
             };
             let inputs = invocation.inputs.iter().map(|input| input.slot).zip(segment.graph.inputs());
-            let key = (invocation.segment, Vec::from_iter(inputs.map(spread)));
+            let is_stack =
+                Vec::from_iter(invocation.outputs.iter().map(|slot| stacked_outputs.contains(slot)));
+            let key = (invocation.segment, Vec::from_iter(inputs.map(spread)), is_stack);
             if !programs.contains_key(&key) {
                 let (segment, partitioning) = partitioned(segment, key.1.clone(), devices);
-                programs.insert(key.clone(), self.program_for(&segment, Devices::Partitions(&partitioning))?);
+                programs.insert(key.clone(), self.with_whole_rows(&segment, partitioning, &key.2)?);
                 segments.push(segment);
             }
             let (number, _, (program, _)) = programs.get_full(&key).expect("it was just added");
@@ -73,6 +80,29 @@ impl Shared {
         }
         cut.segments = segments;
         Ok(programs.into_values().map(|(program, summary)| (Runnable::Program(program), summary)).collect())
+    }
+
+    /// The segment's program. Each device must have its part of every row of a stack, so one that would be split by rows is replicated.
+    fn with_whole_rows(
+        &self,
+        segment: &Segment,
+        mut partitioning: Partitioning,
+        is_stack: &[bool],
+    ) -> Result<(Arc<Compiled>, Option<String>)> {
+        loop {
+            let (program, summary) = self.program_for(segment, Devices::Partitions(&partitioning))?;
+            let mut is_settled = true;
+            for (number, Output { ty, sharding, .. }) in program.outputs.iter().enumerate() {
+                if is_stack[number] && sharding.as_ref().is_some_and(|it| it.parts()[0] > 1) {
+                    partitioning.outputs[number] =
+                        Some(Sharding::replicated(ty.rank(), &partitioning.devices));
+                    is_settled = false;
+                }
+            }
+            if is_settled {
+                return Ok((program, summary));
+            }
+        }
     }
 }
 

@@ -129,6 +129,7 @@ impl Plan {
         runnables: Vec<Runnable>,
         outline: Outline,
         dependences: Dependences,
+        mesh: Option<Arc<[usize]>>,
     ) -> Plan {
         if !cut.segments.iter().any(Segment::is_collective) {
             cut.segments = Vec::new();
@@ -138,7 +139,7 @@ impl Plan {
         Plan {
             is_rearranged: rearranged_slots(&cut),
             input_rows: input_rows(&cut),
-            output_rows: OutputRows::of(&cut),
+            output_rows: OutputRows::of(&cut, mesh.is_some()),
             cut,
             runnables,
             ops,
@@ -149,7 +150,7 @@ impl Plan {
             counts: None,
             lease: Lease::default(),
             is_padded: false,
-            mesh: None,
+            mesh,
         }
     }
 

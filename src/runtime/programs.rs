@@ -31,6 +31,13 @@ pub enum Devices<'a> {
     Partitions(&'a Partitioning),
 }
 
+impl Devices<'_> {
+    /// That of the segment's program for them.
+    pub fn key(self, segment: &Segment) -> Fingerprint {
+        Fingerprint::of(&(segment, self))
+    }
+}
+
 impl Shared {
     /// With a summary, if the program is new.
     pub(super) fn program_for(
@@ -38,7 +45,7 @@ impl Shared {
         segment: &Segment,
         devices: Devices,
     ) -> Result<(Arc<Compiled>, Option<String>)> {
-        let key = Fingerprint::of(&(segment, devices));
+        let key = devices.key(segment);
         let cell = self.caches.program(key);
         let mut summary = None;
         let compiled = cell.get_or_init(|| {
@@ -126,8 +133,11 @@ impl Shared {
         passes: impl FnOnce(&mut Pipeline<'a>) -> R,
     ) -> R {
         let mut pipeline = Pipeline::new(target, level);
-        let (result, mut metrics) = (passes(&mut pipeline), self.metrics.lock());
+        pipeline.saturates = self.config.saturates;
+        let result = passes(&mut pipeline);
+        let mut metrics = self.metrics.lock();
         metrics.rewrite_time += pipeline.rewrite_time;
+        metrics.cuts += pipeline.cuts;
         metrics.cut_time += pipeline.cut_time;
         result
     }

@@ -63,9 +63,10 @@ pub(super) enum Source {
 }
 
 impl OutputRows {
-    pub fn of(cut: &Cut) -> OutputRows {
+    /// A row that `is_sharded` is a buffer of its own.
+    pub fn of(cut: &Cut, is_sharded: bool) -> OutputRows {
         let mut of_slot = vec![None; cut.slots];
-        for (stack, stacked) in (0..).zip(&cut.stacked_outputs) {
+        for (stack, stacked) in (0..).zip(&cut.stacked_outputs).filter(|_| !is_sharded) {
             for (index, slot) in (0..).zip(&stacked.rows) {
                 if let Some(slot) = *slot {
                     of_slot[slot] = Some(RowOf { stack, index });

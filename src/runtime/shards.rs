@@ -1,4 +1,4 @@
-//! Arrays that are spread over several devices.
+//! Arrays that are spread over several devices. A stack of them is a stack on each device, and its rows are made of those stacks' rows.
 
 use std::sync::Arc;
 
@@ -58,9 +58,34 @@ impl Runtime {
     }
 
     /// `copies` are of one array, on each of `devices`.
-    pub(crate) fn replicated(&self, copies: Vec<Buffer>, ty: &Type, devices: &[usize]) -> Result<Buffer> {
-        let copies = copies.into_iter().map(|copy| self.plain(copy)).collect::<Result<_>>()?;
-        Ok(self.joined(&Sharding::replicated(ty.rank(), devices), copies))
+    pub(crate) fn replicated(&self, copies: Vec<Buffer>, ty: &Type, devices: &[usize]) -> Buffer {
+        self.joined(&Sharding::replicated(ty.rank(), devices), copies)
+    }
+
+    /// A stack of `rows`, which may be sharded. `stack` is given each device's parts of them, and the type of its own stack.
+    pub(super) fn on_each_device<E>(
+        &self,
+        rows: &[Buffer],
+        ty: &Type,
+        stack: impl Fn(&[Buffer], &Type) -> Result<Buffer, E>,
+    ) -> Result<Buffer, E> {
+        let Some(sharding) = rows[0].sharding().map(|it| it.stacked()) else { return stack(rows, ty) };
+        let own_stack = |position: usize| {
+            stack(&Vec::from_iter(rows.iter().map(|row| row.shards()[position].clone())), &sharding.tile(ty))
+        };
+        let stacks = (0..sharding.devices().len()).map(own_stack).collect::<Result<_, E>>()?;
+        Ok(self.joined(&sharding, stacks))
+    }
+
+    /// A buffer for each row of a stack, which may be sharded.
+    pub(super) fn rows_of(&self, whole: Buffer, ty: &Type) -> Vec<Buffer> {
+        let Some(sharding) = whole.sharding() else { return self.0.stacks.rows_of(whole, ty) };
+        let own_rows = |shard: &Buffer| self.0.stacks.rows_of(shard.clone(), &sharding.tile(ty));
+        let by_device = Vec::from_iter(whole.shards().iter().map(own_rows));
+        let of_rows = sharding.row();
+        let row =
+            |index: usize| self.joined(&of_rows, by_device.iter().map(|it| it[index].clone()).collect());
+        (0..ty.shape[0]).map(row).collect()
     }
 
     /// `arrays` are listed device by device.

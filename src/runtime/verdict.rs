@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::Buffer;
 use crate::backend::Completion;
 use crate::ir::{EntityRef, Id};
-use crate::passes::pipeline::Step;
+use crate::passes::step::Step;
 use crate::transform::{Legend, bad_element};
 use crate::types::{DType, Error, Result, Site, Type};
 

@@ -15,10 +15,8 @@ use super::programs::Devices;
 use crate::backend::{Argument, Storage};
 use crate::ir::{Comparison, Graph, Id, Indexing, Op};
 use crate::passes::segment::Segment;
+use crate::passes::split::MAX_OPERANDS;
 use crate::types::{DType, Literal, Number, Result, Type};
-
-/// The most separate arrays that one launch puts into a stack.
-const MAX_JOINED: usize = 64;
 
 /// Where an array's elements are.
 pub(super) struct View {
@@ -159,7 +157,7 @@ impl Runtime {
         }
         let mut whole = base.map_or_else(|| self.blank(wanted, device), Ok)?;
         // The stack and the numbers of its rows are parameters too.
-        let joined = MAX_JOINED.min(wanted.shape[0]).min(self.0.target.parameter_limit - 2);
+        let joined = MAX_OPERANDS.min(wanted.shape[0]).min(self.0.target.parameter_limit - 2);
         for ((stack, ty), group) in groups {
             if stack.is_some() {
                 let picks = group.iter().filter_map(|(place, view)| Some((*place, view.row?)));

@@ -19,6 +19,7 @@ const RATES: Rates = Rates {
     bytes_per_ns: 1_800,
     // A transpose goes by tiles.
     strided_slowdown: 1,
+    recording_ns: Target::CPU.rates.recording_ns,
     // This and the next two were measured with an H100. A batch of 38 MB takes 21 ms from a slice to the device.
     host_bytes_per_ns: 2,
     // The smallest kernels of a CUDA graph follow each other at 1.0 to 1.5 µs.
@@ -49,15 +50,19 @@ impl Target {
         is_host: false,
         capability: None,
         is_bound_by_memory: true,
-        has_slow_depthwise: false,
+        max_shifted_taps: 0,
         has_slow_tensor_dots: false,
         has_slow_topk_op: false,
         max_picked_elements: 0,
         misses_fused_biases: false,
         max_reduced_rows: 0,
         takes_fusions: false,
-        min_fused_side: None,
-        max_fused_row: None,
+        fusion_limits: None,
+        // Assumed: room for the gradient of a norm or of GELU.
+        max_fused_ops: 96,
+        // One block of threads holds it in its registers.
+        max_held_row: 16_384,
+        alignment: 64,
         guards: Guards {
             scope: Scope::KnownPatterns,
             contracts_products: false,
@@ -74,6 +79,5 @@ impl Target {
         widest_unit: kernel::Unit::Avx512,
         precision: MatmulPrecision::F32,
         partitions: false,
-        stores_stacks: true,
     };
 }

@@ -36,6 +36,8 @@ const RATES: Rates = Rates {
     // XLA's sum over the leading axes of 4 by 56 by 56 by 256 takes 8 ms, where a pass over it takes 1.
     strided_slowdown: 5,
     host_bytes_per_ns: 2,
+    // By `benches/pipeline.rs`.
+    recording_ns: 100,
     // `scan-100000` takes 190 ns for an iteration with the smallest of products. A kernel that wakes another thread takes microseconds.
     kernel_ns: 500,
     iteration_ns: 100,
@@ -66,7 +68,8 @@ impl Target {
         is_host: true,
         capability: None,
         is_bound_by_memory: false,
-        has_slow_depthwise: true,
+        // XLA runs a whole convolution for each channel. Each tap is compiled, so this stops at 7 by 7.
+        max_shifted_taps: 49,
         has_slow_tensor_dots: true,
         has_slow_topk_op: true,
         // The passes are quicker up to about twice this, but each one adds to the time to compile.
@@ -74,8 +77,11 @@ impl Target {
         misses_fused_biases: false,
         max_reduced_rows: 0,
         takes_fusions: false,
-        min_fused_side: None,
-        max_fused_row: None,
+        fusion_limits: None,
+        max_fused_ops: 0,
+        max_held_row: 0,
+        // The widest tile of a product.
+        alignment: 64,
         guards: Guards {
             scope: Scope::EveryOp,
             contracts_products: true,
@@ -91,8 +97,11 @@ impl Target {
         widest_unit: kernel::Unit::Avx512,
         precision: MatmulPrecision::F32,
         partitions: false,
-        stores_stacks: true,
     };
+
+    /// For the pinned plugin, what no compile option can say. LLVM would unroll a loop over up to 64 channels before it vectorises
+    /// loops, and so leave it scalar. That takes a tenth longer to compile, too.
+    pub const CPU_FLAGS: &str = "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling";
 
     /// A product of 1024 by 256 by 128 reaches 260 operations a nanosecond on each core of a Zen 5.
     pub fn with_avx512(self) -> Target {

@@ -3,7 +3,7 @@
 use super::kernel::{self, cudnn, few_queries, half_products, pivot};
 use super::options::OptionValue::{Number, Switch, Text};
 use super::options::{Compilation, CompileOption, Loops};
-use super::{Guards, Rates, Registration, Target};
+use super::{FusionLimits, Guards, Rates, Registration, Target};
 
 /// The first that accepts a call takes it.
 const KERNELS: &[Registration] = &[
@@ -24,6 +24,14 @@ const H100_RATES: Rates = Rates {
     ..Target::ACCELERATOR.rates
 };
 
+const FUSION_LIMITS: FusionLimits = FusionLimits {
+    // A smaller result has too few tiles, and XLA would rather split its sums.
+    min_elements: 1 << 20,
+    min_side: 64,
+    // Shorter rows leave most of a warp idle.
+    min_row: 32,
+};
+
 impl Target {
     /// `capability` is the major and the minor number of its compute capability: 8.0 for an A100, and 9.0 for an H100.
     pub const fn gpu(capability: [u32; 2]) -> Target {
@@ -40,10 +48,8 @@ impl Target {
             max_reduced_rows: 8,
             takes_fusions: true,
             misses_fused_biases: true,
-            // XLA compiles it with Triton, from Ampere on. A smaller result has too few tiles, and XLA would rather split its sums.
-            min_fused_side: if capability[0] >= 8 { Some(1024) } else { None },
-            // One block of threads holds the row in its registers.
-            max_fused_row: if capability[0] >= 8 { Some(16_384) } else { None },
+            // XLA compiles them with Triton, from Ampere on.
+            fusion_limits: if capability[0] >= 8 { Some(FUSION_LIMITS) } else { None },
             kernels: KERNELS,
             ..Target::ACCELERATOR
         }

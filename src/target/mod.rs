@@ -68,8 +68,8 @@ pub struct Target {
     pub capability: Option<[u32; 2]>,
     /// Elementwise ops cost less than the traffic of their results, even `exp` and `tanh`.
     pub is_bound_by_memory: bool,
-    /// XLA runs a whole convolution for each channel of a depthwise one.
-    pub has_slow_depthwise: bool,
+    /// A depthwise convolution with up to this many taps is quicker as shifted multiply-adds.
+    pub max_shifted_taps: usize,
     /// XLA reads a matrix in place either way up, but copies the operands of a dot with more axes.
     pub has_slow_tensor_dots: bool,
     /// XLA runs the op `topk` as a whole sort, and has its fast code behind a custom call.
@@ -83,10 +83,14 @@ pub struct Target {
     pub max_reduced_rows: usize,
     /// XLA makes one kernel of a fusion that a program comes with.
     pub takes_fusions: bool,
-    /// Such a fusion may be a product and the elementwise ops after it, if its result is at least a square of this side.
-    pub min_fused_side: Option<usize>,
-    /// It may also be a norm or a softmax of rows of up to this length.
-    pub max_fused_row: Option<usize>,
+    /// Such a fusion may be a product and the elementwise ops after it, or a norm or a softmax.
+    pub fusion_limits: Option<FusionLimits>,
+    /// The most ops that one fused kernel is given, or computes again for one value.
+    pub max_fused_ops: usize,
+    /// One kernel can hold a row of this many elements while it reduces it.
+    pub max_held_row: usize,
+    /// Its tensor cores or vector units want the sides of a matrix to be multiples of this.
+    pub alignment: usize,
     pub guards: Guards,
     pub compile_options: fn(&options::Compilation) -> Vec<options::CompileOption>,
     /// Its registry of [`kernel`]s.
@@ -95,8 +99,17 @@ pub struct Target {
     pub precision: MatmulPrecision,
     /// One program can run on several devices, each with its own shards.
     pub partitions: bool,
-    /// Tensors can be stored as the rows of one buffer.
-    pub stores_stacks: bool,
+}
+
+/// What is large enough for a fusion of markstep's own.
+#[derive(Clone, Copy, Debug)]
+pub struct FusionLimits {
+    /// Of a product's result.
+    pub min_elements: usize,
+    /// Of each side of its operands.
+    pub min_side: usize,
+    /// Of each of several rows that are reduced.
+    pub min_row: usize,
 }
 
 /// A kernel that a target offers.
@@ -127,12 +140,12 @@ impl Registration {
 
 impl Target {
     pub fn without_kernels(self) -> Target {
-        Target { kernels: &[], min_fused_side: None, max_fused_row: None, ..self }
+        Target { kernels: &[], fusion_limits: None, ..self }
     }
 
-    /// For a sharded step. XLA cannot split a kernel's work, and a stack's rows would pass through the host.
+    /// For a sharded step. XLA cannot split a kernel's work.
     pub fn on_a_mesh(self) -> Target {
-        Target { stores_stacks: false, max_scratch_bytes: usize::MAX, ..self.without_kernels() }
+        Target { max_scratch_bytes: usize::MAX, ..self.without_kernels() }
     }
 
     /// The most that the iterations of a map may hold together.

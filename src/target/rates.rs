@@ -16,6 +16,8 @@ pub struct Rates {
     pub strided_slowdown: u64,
     /// Rearranged by the host, and uploaded.
     pub host_bytes_per_ns: u64,
+    /// For the host to record an op. No step is shorter than that.
+    pub recording_ns: u64,
     /// To start one kernel inside a program.
     pub kernel_ns: u64,
     /// To count one iteration of a loop.

@@ -54,7 +54,7 @@ pub use step::{finish_step, mark_step, queue_step};
 
 /// The step that `mark_step` would run now. This thread then forgets its pending ops.
 #[cfg(feature = "internals")]
-pub fn pending_step() -> crate::passes::pipeline::Step {
+pub fn pending_step() -> crate::passes::step::Step {
     let mut snapshot = snapshot::Snapshot::of(&step::take_pending(), |_| true);
     snapshot.find_shardings();
     snapshot.to_step()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{context, current};
 use crate::ir::Fingerprint;
 use crate::passes::pad::Variations;
-use crate::passes::pipeline::Step;
+use crate::passes::step::Step;
 use crate::runtime::{Plan, Runtime, Trigger};
 use crate::types::Result;
 

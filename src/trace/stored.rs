@@ -8,7 +8,7 @@ use super::results::{SharedStored, Stored};
 use super::{Handle, context, plan_for};
 use crate::backend::filler;
 use crate::ir::{Fingerprint, Id};
-use crate::passes::pipeline::Step;
+use crate::passes::step::Step;
 use crate::runtime::{Buffer, Execution, Inputs, Recomputation, Runtime, Suspect, Trigger};
 use crate::types::{Error, Literal, Result, Sharding, Site, Type};
 
@@ -168,7 +168,7 @@ pub fn to_mesh(
     let Some(sharding) = sharding else {
         let copies =
             mesh.iter().map(|&device| to_device(&stored, &array.kind().ty, runtime, device, Need::Plain));
-        return runtime.replicated(copies.collect::<Result<_>>()?, &array.kind().ty, mesh);
+        return Ok(runtime.replicated(copies.collect::<Result<_>>()?, &array.kind().ty, mesh));
     };
     if let Some((buffer, _)) = on_device(&stored) {
         if buffer.sharding() == Some(sharding) && runtime.owns(&buffer) {
@@ -189,9 +189,13 @@ pub fn replace_copy(array: &Handle, buffer: Buffer, runtime: &Runtime) {
     let Ok(stored) = settled(array) else { return };
     match &mut *stored.lock() {
         Stored::Device(copies, _) => {
-            let own = copies.iter_mut().find(|copy| copy.device() == buffer.device() && runtime.owns(copy));
-            if let Some(copy) = own {
-                *copy = buffer;
+            // An array that a mesh has replicated for itself stays unsharded.
+            let is_sharded = copies[0].sharding().is_some();
+            for new in if is_sharded { std::slice::from_ref(&buffer) } else { buffer.shards() } {
+                let own = copies.iter_mut().find(|copy| copy.device() == new.device() && runtime.owns(copy));
+                if let Some(copy) = own {
+                    *copy = new.clone();
+                }
             }
         }
         state => *state = Stored::Device(smallvec![buffer], None),

@@ -7,7 +7,7 @@ use super::Kind;
 use super::cursor::LogCursor;
 use super::snapshot::Snapshot;
 use crate::ir::{EntityRef, Fingerprint, Graph, Id, Op, Operands, PerNode};
-use crate::passes::pipeline::Step;
+use crate::passes::step::Step;
 use crate::transform::{Origin, expand_macros};
 use crate::types::Site;
 

@@ -89,6 +89,12 @@ impl Sharding {
         place
     }
 
+    /// Without the first axis, which must be whole.
+    pub fn row(&self) -> Arc<Sharding> {
+        let parts = self.parts[1..].into();
+        Arc::new(Sharding { parts, holders: self.holders.clone(), devices: self.devices.clone() })
+    }
+
     /// With a new first axis, which is whole.
     pub fn stacked(&self) -> Arc<Sharding> {
         let parts = std::iter::once(1).chain(self.parts.iter().copied()).collect();

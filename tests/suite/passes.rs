@@ -22,6 +22,7 @@ macro_rules! passes {
 }
 
 passes! {
+    checks: |graph, _| with_lowered_checks(graph);
     inlining: |graph, _| inline(graph, &|_| false).0;
     pruning: |graph, _| prune(graph).0;
     rolling: rolled;
@@ -31,20 +32,32 @@ passes! {
     tiling: |graph, target| tile(graph, target, 1).map_or(graph.clone(), |tiled| prune(&tiled).0);
     splitting: |graph, target: &Target| segments(graph, *target);
     splitting_at_the_limit: |graph, target: &Target| segments(graph, Target { parameter_limit: 8, ..*target });
+    splitting_between_sizes: between_sizes;
     rewriting: |graph, target| rewrite(graph, RewriteLevel::Default, target).0;
     quotients: |graph: &Graph, target| round_exactly(graph.clone(), target);
     selecting: |graph, target| prune(&select_kernels(graph, target)).0;
+    vectorizing: |graph, target| store_split(&store_repeated(graph, target), target).into_owned();
     rematerializing: rematerialize;
-    epilogues: |graph, target: &Target| fuse_epilogues(graph, target.min_fused_side.unwrap());
-    rows: |graph, target: &Target| fuse_rows(graph, target.max_fused_row.unwrap(), target.min_fused_bytes);
+    epilogues: |graph, target: &Target| fuse_epilogues(graph, target, target.fusion_limits.unwrap());
+    rows: |graph, target: &Target| fuse_rows(graph, target, target.fusion_limits.unwrap());
     in_place: |graph, _| read_before_updating(graph);
     lookups: |graph, _| store_lookups(graph);
+}
+
+/// A check has no text form, so each `stop_gradient` stands for one that its operand is an index below 10.
+fn with_lowered_checks(graph: &Graph) -> Graph {
+    let check = Check { op: "index", requirement: Requirement::Index { size: 10 }, site: None };
+    let checked = graph.map_nodes(|new, id, renamed| match graph[id].op {
+        Op::StopGradient => new.push(Op::Check(check), &[renamed[graph[id].operands[0]]]),
+        _ => new.push_renamed(&graph[id], renamed),
+    });
+    prune(&lower_checks(&checked).graph).0
 }
 
 /// With the choices as comments, and without the inputs that have become rows.
 fn rolled(graph: &Graph, target: &Target) -> String {
     let mut notes = Default::default();
-    let rolled = roll(graph, &step_of(graph).sites, target, &mut notes).map(|it| prune(&it.graph).0);
+    let rolled = roll(&step_of(graph), target, &mut notes).map(|it| prune(&it.graph).0);
     let mut text = choices(notes.keys());
     let Some(rolled) = rolled else { return text + "unchanged" };
     let readers = rolled.reader_counts();
@@ -72,8 +85,7 @@ fn choices<'a>(notes: impl Iterator<Item = &'a String>) -> String {
 
 /// Every size of 5 is padded to 8.
 fn padded(graph: &Graph) -> Graph {
-    let mut quantities = Vec::new();
-    form_of(graph, &mut quantities);
+    let quantities = Form::of(graph, Fingerprint(0)).quantities;
     let bucket =
         |quantity: &Quantity| (quantity.size() == Some(5)).then_some(Bucket { class: 0, capacity: 8 });
     pad_to(graph, &Vec::from_iter(quantities.iter().map(bucket))).unwrap().graph
@@ -83,7 +95,23 @@ fn padded(graph: &Graph) -> Graph {
 fn segments(graph: &Graph, target: Target) -> String {
     let mut pipeline = Pipeline::new(&target, RewriteLevel::Off);
     let cut = pipeline.on_step(&mut step_of(graph));
-    let mut text = choices(pipeline.repeats().iter());
+    choices(pipeline.repeats().iter()) + &described(&cut)
+}
+
+/// In the step before, the lengths 5 and 11 were 50 and 110.
+fn between_sizes(graph: &Graph, target: &Target) -> String {
+    let earlier = graph
+        .to_string()
+        .replace("[5", "[50")
+        .replace("11]", "110]")
+        .replace("[11,", "[110,")
+        .parse()
+        .unwrap();
+    described(&cut_in_turn(&[earlier, graph.clone()], target).unwrap())
+}
+
+fn described(cut: &Cut) -> String {
+    let mut text = String::new();
     for run in cut.invocations.chunk_by(|a, b| a.segment == b.segment) {
         writeln!(text, "// run segment {} × {}", run[0].segment, run.len()).unwrap();
     }

@@ -101,7 +101,8 @@ fn fusing_rows_keeps_every_bit() {
             generator.grow(4);
         }
         let program = generator.finish();
-        let graph = fuse_rows(&program.graph, 1 << 10, 0);
+        let target = Target { min_fused_bytes: 0, ..Target::gpu([9, 0]) };
+        let graph = fuse_rows(&program.graph, &target, target.fusion_limits.unwrap());
         let [expected, actual] = [&program.graph, &graph].map(|graph| program.interpret(graph));
         assert!(expected.iter().zip(&actual).all(|(a, b)| agree(a, b, Match::Bits)), "{}", program.graph);
         fused.set(fused.get() + graph.iter().filter(|(_, node)| is_fused(node)).count());

@@ -175,6 +175,61 @@ fn constraints_pass_through_transforms_and_rolled_loops() {
     });
 }
 
+/// The losses of 64 members in three steps, and the members. `place` is for the members and for each batch.
+fn ensemble_run(place: impl Fn(&mut Vec<Mlp>), batch: impl Fn(Tensor) -> Tensor) -> (Vec<f64>, Vec<Mlp>) {
+    markstep::seed(0);
+    let mut members = Vec::from_iter((0..64).map(|_| mlp(&[8, 16, 4])));
+    let mut optimizer = AdamW::new(1e-2);
+    place(&mut members);
+    let mut step = |seed: i32| {
+        let x = batch(wave(seed.into(), &[8, 8]));
+        train(&mut members, &mut optimizer, |all| {
+            all.iter().map(|it| forward(it, &x).square().mean(..)).sum()
+        })
+    };
+    (Vec::from_iter((0..3).map(&mut step)), members)
+}
+
+#[test]
+fn members_are_a_map_on_a_mesh() {
+    let (expected, plain) = on_interpreter(|| ensemble_run(|_| {}, |x| x));
+    let expected_weights = on_interpreter(|| all_values(&plain));
+    for weights in [None, Some(&["model"][..])] {
+        on_devices(|runtime| {
+            let mesh = grid();
+            let place = |members: &mut Vec<Mlp>| {
+                if let Some(spec) = weights {
+                    members.visit_mut(&mut Default::default(), &mut |_, it| *it = it.shard(&mesh, spec));
+                }
+            };
+            let (actual, members) = ensemble_run(place, |x| x.shard(&mesh, &["data"]));
+            let last = runtime.recompiles().pop().unwrap();
+            assert!(last.loops.iter().any(|it| it.contains("rolled as a map")), "{last}");
+            let metrics = runtime.metrics();
+            assert!(metrics.last_step_segments <= 2 && metrics.max_segment_inputs < 64, "{metrics}");
+            assert_eq!(members[5][0].weight.shard_shape(), if weights.is_some() { [8, 8] } else { [16, 8] });
+            assert_alike(&actual, &expected);
+            assert_alike(&all_values(&members), &expected_weights);
+        });
+    }
+}
+
+#[test]
+fn members_that_a_mesh_only_reads_stay_unsharded() {
+    on_devices(|runtime| {
+        let members = Vec::from_iter((0..64).map(|_| mlp(&[8, 16, 4])));
+        let mean = |x: &Tensor| members.iter().map(|it| forward(it, x).tanh()).sum::<Tensor>() / 64.0;
+        let x = wave(0.0, &[8, 8]);
+        let expected = values(&mean(&x));
+        let spread = x.shard(&grid(), &["data"]);
+        assert_alike(&values(&mean(&spread)), &expected);
+        assert!(runtime.recompiles().pop().unwrap().loops.iter().any(|it| it.contains("rolled as a map")));
+        let again = assert_no_recompile(|| [values(&mean(&spread)), values(&mean(&spread))]);
+        assert_alike(&again[1], &expected);
+        assert_eq!(values(&mean(&x)), expected);
+    });
+}
+
 #[test]
 fn a_checkpoint_resumes_on_the_same_mesh_on_another_or_on_none() {
     let folder = tempfile::tempdir().unwrap();

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use markstep::RewriteLevel;
 use markstep::internals::{
-    Bucket, Dot, Graph, Literal, Number, Op, Quantity, Reduction, Scalar, Target, Type, encode, form_of,
+    Bucket, Dot, Fingerprint, Form, Graph, Literal, Number, Op, Quantity, Reduction, Target, Type, encode,
     interpret, pad_to, pending_step, prune, tile,
 };
 use markstep::nn::CrossEntropy;
@@ -189,23 +189,20 @@ fn a_padded_step_holds_no_logits() {
 
 /// With its scalars, of which those of the `step` itself are 1.
 fn padded_to_24_positions(step: &Graph) -> (Graph, Vec<u64>) {
-    let mut quantities = Vec::new();
-    form_of(step, &mut quantities);
+    let quantities = Form::of(step, Fingerprint(0)).quantities;
     let bucket = |quantity: &Quantity| match *quantity {
         Quantity::Size(class @ (20 | 21)) => Some(Bucket { class, capacity: 24 }),
         Quantity::Size(class @ (60 | 63)) => Some(Bucket { class, capacity: 72 }),
         _ => None,
     };
     let padded = pad_to(step, &Vec::from_iter(quantities.iter().map(bucket))).unwrap();
-    let mut scalars = vec![0; padded.scalars.len()];
-    for (_, node) in padded.graph.iter() {
+    let mut ones = vec![0; step.scalar_count()];
+    for (_, node) in step.iter() {
         if let Op::Scalar(number, _) = node.op {
-            scalars[number] = match padded.scalars[number] {
-                Scalar::Old(_) => encode(node.ty.dtype, Number::Int(1)),
-                Scalar::Bits(bits) => bits,
-            };
+            ones[number] = encode(node.ty.dtype, Number::Int(1));
         }
     }
+    let scalars = padded.scalar_values(&quantities, |number| ones[number]);
     (padded.graph, scalars)
 }
 

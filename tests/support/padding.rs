@@ -24,9 +24,9 @@ fn resized(x: &Literal, ty: &Type, fill: Number) -> Literal {
 
 /// Equal sizes are padded alike, as those that must be equal always are.
 fn padded(exact: &Program, seed: u64) -> Option<Program> {
-    let (graph, mut quantities) = (prune(&inline(&exact.graph, &|_| false).0).0, Vec::new());
+    let graph = prune(&inline(&exact.graph, &|_| false).0).0;
     let draw = |number: usize| xxh3_64_with_seed(&number.to_le_bytes(), seed) as usize;
-    form_of(&graph, &mut quantities);
+    let quantities = Form::of(&graph, Fingerprint(0)).quantities;
     let bucket = |(position, quantity): (usize, &Quantity)| match *quantity {
         Quantity::Size(size) => {
             (draw(size) % 3 > 0).then(|| Bucket { class: size, capacity: size.max(1) + draw(size) % 4 })
@@ -40,11 +40,8 @@ fn padded(exact: &Program, seed: u64) -> Option<Program> {
     let garbage = |ty: &Type| if ty.dtype.is_float() { Number::Float(f64::NAN) } else { Number::Int(1) };
     let types = padded.graph.types_of(padded.graph.inputs());
     let inputs = exact.inputs.iter().zip(types).map(|(input, ty)| resized(input, ty, garbage(ty))).collect();
-    let scalar = |scalar: &Scalar| match *scalar {
-        Scalar::Old(number) => exact.scalars[number],
-        Scalar::Bits(bits) => bits,
-    };
-    Some(Program { inputs, scalars: padded.scalars.iter().map(scalar).collect(), graph: padded.graph })
+    let scalars = padded.scalar_values(&quantities, |number| exact.scalars[number]);
+    Some(Program { inputs, scalars, graph: padded.graph })
 }
 
 /// Extreme values are only interpreted. Whole numbers also go through the runtime's passes.

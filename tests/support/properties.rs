@@ -144,7 +144,8 @@ pub fn fused_equals_original(bytes: &[u8]) -> bool {
         generator.grow(5);
     }
     let program = generator.finish();
-    let graph = fuse_epilogues(&program.graph, 1);
+    let limits = FusionLimits { min_elements: 1, min_side: 1, min_row: 1 };
+    let graph = fuse_epilogues(&program.graph, &Target::gpu([9, 0]), limits);
     assert_outputs(&program, &program.interpret(&graph), Match::Bits);
     graph.callees().any(|function| function.name == Function::FUSED_PRODUCT)
 }

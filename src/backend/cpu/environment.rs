@@ -1,5 +1,6 @@
 //! The variables that XLA reads.
 
+use std::ffi::CString;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -27,6 +28,14 @@ pub fn flag_names() -> Vec<String> {
     let text = String::from_utf8_lossy(&flags);
     let names = text.split_ascii_whitespace().filter_map(|flag| flag.strip_prefix("--")?.split('=').next());
     names.map(String::from).collect()
+}
+
+/// `XLA_FLAGS` with `ours` in front, so that the user's win. If it names a file of flags instead, it stays as it is.
+pub fn flags_after(ours: &str) -> CString {
+    let theirs = std::env::var_os("XLA_FLAGS").unwrap_or_default().into_encoded_bytes();
+    let is_list = theirs.trim_ascii_start().first().is_none_or(|&first| first == b'-');
+    let flags = if is_list { [ours.as_bytes(), b" ", &theirs].concat() } else { theirs };
+    CString::new(flags).expect("a variable holds no NUL")
 }
 
 /// `None` if the variable names a pipe, since reading that would take the flags from XLA.

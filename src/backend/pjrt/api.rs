@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::sys::{self, Call, Handle, Struct};
-use crate::backend::cpu::tuning;
+use crate::backend::cpu::{environment, tuning};
 use crate::backend::loader;
 use crate::types::Error;
 
@@ -49,11 +49,13 @@ pub struct Api {
 unsafe impl Sync for Api {}
 
 impl Api {
-    pub fn load(path: &Path) -> Result<Api, String> {
+    /// The plugin sees these `flags` before the user's.
+    pub fn load(path: &Path, flags: &str) -> Result<Api, String> {
         let only_errors = tuning::should_quieten_logs().then_some((c"TF_CPP_MIN_LOG_LEVEL", c"2"));
+        let flags = environment::flags_after(flags);
+        let variables = Vec::from_iter(only_errors.into_iter().chain([(c"XLA_FLAGS", flags.as_c_str())]));
         // SAFETY: loading runs the library's initialisers; the user or the pinned hash vouches for the file.
-        let library =
-            unsafe { loader::load(path, only_errors.as_slice()) }.map_err(|error| describe(&error))?;
+        let library = unsafe { loader::load(path, &variables) }.map_err(|error| describe(&error))?;
         let library = Box::leak(Box::new(library));
         // SAFETY: this is the signature that the PJRT API gives to the symbol.
         let get_api = unsafe { library.get::<unsafe extern "C" fn() -> *const sys::ApiHeader>("GetPjrtApi") }

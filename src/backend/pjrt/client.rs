@@ -16,6 +16,7 @@ use super::sys::{self, Handle};
 use super::{handlers, hardware};
 use crate::backend::cpu::{environment, tuning};
 use crate::backend::loader;
+use crate::target::Target;
 use crate::types::{Error, Result};
 
 const NEEDS_GPU: &str = "the memory fraction, preallocation and visible devices are settings for a GPU, and this is a \
@@ -84,12 +85,13 @@ impl Client {
         let mut plugins = PLUGINS.lock();
         let position = plugins.iter().position(|plugin| plugin.path == canonical).unwrap_or(plugins.len());
         if position == plugins.len() {
-            let flags = environment::compiler_flags();
-            let api = Box::leak(Box::new(Api::load(&canonical).map_err(unusable)?));
+            let is_pinned = install::is_pinned(&canonical);
+            let own_flags = if is_pinned { Target::CPU_FLAGS } else { "" };
+            let flags = (own_flags, environment::compiler_flags());
+            let api = Box::leak(Box::new(Api::load(&canonical, own_flags).map_err(unusable)?));
             // SAFETY: the call takes no arguments.
             unsafe { api.call(sys::PluginInitialize {}) }.map_err(failed)?;
             let identity = format!("{:?}", (source.identity(&canonical), flags));
-            let is_pinned = install::is_pinned(&canonical);
             plugins.push(Plugin { path: canonical, api, is_pinned, identity, clients: Vec::new() });
         }
         let plugin = &mut plugins[position];

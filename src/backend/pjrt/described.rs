@@ -48,7 +48,7 @@ impl Described {
         };
         let canonical = path.canonicalize().map_err(|error| unusable(error.to_string()))?;
         let flags = environment::compiler_flags();
-        let api = Api::load(&canonical).map_err(unusable)?;
+        let api = Api::load(&canonical, "").map_err(unusable)?;
         let target_config = gpu.target_config();
         let topology =
             describe(&api, gpu.name, &target_config, devices).map_err(|failure| unusable(failure.message))?;

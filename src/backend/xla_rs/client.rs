@@ -1,13 +1,13 @@
 //! The process's one client. The crate passes XLA no options, so ours join the `XLA_FLAGS` that XLA sees, which it reads once.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
 
 use parking_lot::Mutex;
 use xla::PjRtClient;
 
 use super::array;
 use super::convert::{computation, failure};
-use crate::backend::cpu::tuning;
+use crate::backend::cpu::{environment, tuning};
 use crate::backend::loader;
 use crate::hlo;
 use crate::ir::{Graph, Op, Reduction};
@@ -43,13 +43,7 @@ fn start(devices: usize) -> Result<PjRtClient> {
         xla::set_min_log_level(xla::TfLogLevel::Warning);
     }
     let ours = format!("{KEEP_NAN} {ROUND_EVERY_OP} {DEVICE_COUNT}={devices}");
-    let theirs = std::env::var_os(FLAGS).unwrap_or_default().into_encoded_bytes();
-    // A value that is not a list of flags is the name of a file of them.
-    if theirs.trim_ascii_start().first().is_none_or(|&first| first == b'-') {
-        // The user's come last, so they win.
-        let flags = CString::new([ours.as_bytes(), b" ", &theirs].concat()).expect("a variable holds no NUL");
-        loader::set_variable_for_library_of(FLAG_READER, c"XLA_FLAGS", flags);
-    }
+    loader::set_variable_for_library_of(FLAG_READER, c"XLA_FLAGS", environment::flags_after(&ours));
     let client = PjRtClient::cpu().map_err(failure(Error::Plugin))?;
     if !maximum_keeps_nan(&client)? {
         return Err(Error::Config(format!(

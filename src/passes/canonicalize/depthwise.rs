@@ -6,14 +6,13 @@
 use crate::ir::{Binary, Conv, Graph, Id, Op, Reduction, Window, dilated};
 use crate::types::{Axes, DType, Number, Type};
 
-/// A 7 by 7 kernel.
-const MAX_TERMS: usize = 49;
-
-pub fn expand(old: &Graph) -> Graph {
+pub fn expand(old: &Graph, max_taps: usize) -> Graph {
     old.map_nodes(|graph, id, renamed| {
         let (node, operand) = (&old[id], |side: usize| renamed[old[id].operands[side]]);
         let expanded = match &node.op {
-            Op::Conv(conv) => Expander { graph, conv, result: &node.ty }.expand(operand(0), operand(1)),
+            Op::Conv(conv) => {
+                Expander { graph, conv, result: &node.ty, max_taps }.expand(operand(0), operand(1))
+            }
             _ => None,
         };
         expanded.unwrap_or_else(|| graph.push_renamed(node, renamed))
@@ -24,6 +23,7 @@ struct Expander<'a> {
     graph: &'a mut Graph,
     conv: &'a Conv,
     result: &'a Type,
+    max_taps: usize,
 }
 
 /// Evenly spaced indices.
@@ -70,7 +70,11 @@ impl Expander<'_> {
         // Half precision would round each partial sum.
         let is_suitable = matches!(result.dtype, DType::F32 | DType::F64)
             && [x, kernel].iter().all(|&id| self.graph[id].ty.elements() > 0);
-        if !is_suitable || self.conv.groups == 1 || shape[spatial + 1] != self.conv.groups {
+        if !is_suitable
+            || self.max_taps == 0
+            || self.conv.groups == 1
+            || shape[spatial + 1] != self.conv.groups
+        {
             return None;
         }
         let [x, kernel] = [x, kernel].map(|id| match self.conv.numerics.result {
@@ -78,9 +82,9 @@ impl Expander<'_> {
             None => id,
         });
         let (taps, positions) = (&shape[..spatial], &result.shape[1..=spatial]);
-        if shape[spatial] == 1 && taps.iter().product::<usize>() <= MAX_TERMS {
+        if shape[spatial] == 1 && taps.iter().product::<usize>() <= self.max_taps {
             self.sum_of_taps(x, kernel, taps)
-        } else if result.shape[0] == 1 && positions.iter().product::<usize>() <= MAX_TERMS {
+        } else if result.shape[0] == 1 && positions.iter().product::<usize>() <= self.max_taps {
             self.sum_by_position(x, kernel, taps, positions)
         } else {
             None

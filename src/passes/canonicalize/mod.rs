@@ -15,7 +15,8 @@ pub fn canonicalize<'a>(step: &'a Graph, level: RewriteLevel, target: &Target) -
     if level < RewriteLevel::Default || !step.iter().any(|(_, node)| matches!(node.op, Op::Conv(_))) {
         return Cow::Borrowed(step);
     }
-    let expanded = target.has_slow_depthwise.then(|| depthwise::expand(step));
-    let with_products = pointwise::as_products(expanded.as_ref().unwrap_or(step));
-    Cow::Owned(channels_last::sink_transposes(&with_products))
+    let has_groups = step.iter().any(|(_, node)| matches!(&node.op, Op::Conv(conv) if conv.groups > 1));
+    let ungrouped =
+        has_groups.then(|| pointwise::as_products(&depthwise::expand(step, target.max_shifted_taps)));
+    Cow::Owned(channels_last::sink_transposes(ungrouped.as_ref().unwrap_or(step)))
 }

@@ -39,7 +39,6 @@ pub enum Reason {
     Scattered,
     UnreadRows,
     PastLimits,
-    Shards,
     Memory,
     Slower(Estimates),
 }
@@ -143,7 +142,6 @@ impl fmt::Display for Reason {
             Reason::Scattered => "it shares many tensors with code that is not rolled",
             Reason::UnreadRows => "it would stack many values, of which few are read",
             Reason::PastLimits => "its stacks or its body would be past the limits on rank, size or nesting",
-            Reason::Shards => "it needs its tensors stored as stacks, which a sharded step does not do",
         })
     }
 }

@@ -23,8 +23,6 @@ use crate::target::{Target, cost};
 /// So many ops compile in about a second, which no estimate is good enough to improve on. Fewer are left as they are, and no more
 /// than these are joined to save launches.
 pub const QUICK_OPS: usize = 256;
-/// What the host takes to record an op, by `benches/pipeline.rs`. No step is shorter than that.
-const RECORDING_NS: u64 = 100;
 
 /// What was chosen for each repeat and why, and how many like it there were.
 pub type Notes = IndexMap<String, usize>;
@@ -70,7 +68,8 @@ pub struct Chooser<'a> {
 
 impl<'a> Chooser<'a> {
     pub fn new(step: &Graph, target: &'a Target) -> Chooser<'a> {
-        let step_ns = cost::of_graph(target, step).saturating_add(RECORDING_NS * step.len() as u64);
+        let step_ns =
+            cost::of_graph(target, step).saturating_add(target.rates.recording_ns * step.len() as u64);
         // Longer steps are run fewer times, but for longer in all.
         let steps = target.rates.horizon_steps as f64 / (step_ns.max(1) as f64 / 1e6).sqrt();
         Chooser { target, steps: steps.ceil() as u64 }

@@ -7,12 +7,15 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::buckets::Bucket;
+use super::scalar::{Scalar, Term};
 use crate::ir::{Binary, Comparison, Graph, Id, Indexing, Op};
 use crate::types::{Axes, DType, Number, Shape, Type};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub struct Extent {
     pub size: usize,
+    /// How a scalar finds the size.
+    pub term: Term,
     /// `None` for a size that is compiled in.
     pub bucket: Option<Bucket>,
 }
@@ -21,7 +24,7 @@ pub type Extents = SmallVec<[Extent; 4]>;
 
 impl Extent {
     pub fn fixed(size: usize) -> Extent {
-        Extent { size, bucket: None }
+        Extent { size, term: Term::Fixed(size), bucket: None }
     }
 
     pub fn varies(self) -> bool {
@@ -42,14 +45,6 @@ pub fn held(extents: &[Extent]) -> Shape {
 pub struct Array {
     pub id: Id,
     pub extents: Extents,
-}
-
-/// Where a run-time scalar of the padded graph comes from.
-#[derive(Clone, Copy)]
-pub enum Scalar {
-    /// The exact graph's, with this number.
-    Old(usize),
-    Bits(u64),
 }
 
 pub struct Builder<'a> {
@@ -74,19 +69,27 @@ impl Builder<'_> {
         self.graph.push(Op::Scalar(self.scalars.len() - 1, ty), &[])
     }
 
-    /// `value` as data, with the type of `like`.
-    pub fn datum(&mut self, value: i128, like: Id) -> Id {
+    /// As a single `i64`.
+    pub fn offset(&mut self, scalar: Scalar) -> Id {
+        self.scalar(scalar, Type::scalar(DType::I64))
+    }
+
+    /// `a - b` as data, with the type of `like`.
+    pub fn difference(&mut self, a: Term, b: Term, like: Id) -> Id {
         let ty = self.ty(like);
-        self.scalar(Scalar::Bits(ty.dtype.encode(Number::Int(value))), ty)
+        self.scalar(Scalar::Difference(a, b, ty.dtype), ty)
     }
 
     pub fn constant(&mut self, value: i128, like: Id) -> Id {
         self.graph.push(Op::constant(Number::Int(value), self.ty(like)), &[])
     }
 
+    /// `like` is of `i64`s.
     pub fn size(&mut self, extent: Extent, like: Id) -> Id {
-        let size = extent.size as i128;
-        if extent.varies() { self.datum(size, like) } else { self.constant(size, like) }
+        match extent.term {
+            Term::Fixed(size) => self.constant(size as i128, like),
+            term => self.scalar(Scalar::Plain(term), self.ty(like)),
+        }
     }
 
     pub fn binary(&mut self, kind: Binary, a: Id, b: Id) -> Id {

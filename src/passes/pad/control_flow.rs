@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use indexmap::IndexSet;
 
-use super::builder::{Builder, Extent, Scalar};
+use super::builder::{Builder, Extent};
+use super::scalar::{Scalar, Term};
 use crate::ir::{Binary, Comparison, Function, Graph, Id, Node, Op, Scan};
 use crate::types::{Axes, DType, Type};
 
@@ -31,7 +32,7 @@ impl Builder<'_> {
                     &function,
                     Scan { length: length.held(), ..scan },
                     &operands,
-                    length.size,
+                    length.term,
                 );
             }
             op => op,
@@ -40,14 +41,14 @@ impl Builder<'_> {
     }
 
     /// The first `count` iterations of the scan. The loop carries its position, the scan's carries and the stacks that it fills.
-    fn counted(&mut self, function: &Arc<Function>, scan: Scan, operands: &[Id], count: usize) -> Vec<Id> {
+    fn counted(&mut self, function: &Arc<Function>, scan: Scan, operands: &[Id], count: Term) -> Vec<Id> {
         let (number, (carries, others)) = (Type::scalar(DType::I64), operands.split_at(scan.carries));
         let mut state = [&[self.graph.push(Op::Constant(0, number.clone()), &[])], carries].concat();
         for row in &function.body.output_types()[scan.carries..] {
             state.push(self.graph.push(Op::Constant(0, row.stacked(scan.length)), &[]));
         }
         let carried = state.len();
-        state.extend(others.iter().copied().chain([self.scalar(Scalar::Bits(count as u64), number)]));
+        state.extend(others.iter().copied().chain([self.scalar(Scalar::Plain(count), number)]));
 
         let mut condition = Graph::default();
         let own = Vec::from_iter(state.iter().map(|&id| condition.push_input(self.ty(id))));

@@ -4,6 +4,7 @@
 //! a branch looks for that case, and then adds up the finite products and counts the others.
 
 use super::builder::{Array, Builder, Extent};
+use super::form::passes_the_end;
 use crate::ir::{
     Binary, Comparison, Conv, Function, Graph, Id, Numerics, Op, Reduction, Unary, Window, dilated,
 };
@@ -43,14 +44,11 @@ impl Builder<'_> {
             [IMAGE, KERNEL].map(|side| Array { id: self.zeroed(&x[side], side), ..x[side].clone() });
         let plain = self.graph.try_push(op.clone(), &[operands[IMAGE].id, operands[KERNEL].id])?;
 
-        // With a dilated image, whether `high` is positive may change with the size, and the graph must not.
-        let passes_the_end = |(window, size): (&Window, &Extent)| {
-            size.varies() && (window.high > 0 || window.input_dilation > 1)
-        };
+        let meets_padding = |(window, size): (&Window, &Extent)| size.varies() && passes_the_end(window);
         let witness = match self.ty(plain).dtype.is_float() {
             // A kernel's gradient, which is small.
             true if kernel[..rank - 2].iter().any(|taps| taps.varies()) => plain,
-            true if conv.windows.iter().zip(&image[1..]).any(passes_the_end) => operands[KERNEL].id,
+            true if conv.windows.iter().zip(&image[1..]).any(meets_padding) => operands[KERNEL].id,
             _ => return Ok(plain),
         };
         let is_nonfinite = self.is_nonfinite(witness);

@@ -27,6 +27,10 @@ impl Declaration {
         (variation.clone(), lease.clone())
     }
 
+    pub(super) fn has_met(&self, form: Fingerprint) -> bool {
+        self.0.lock().contains_key(&form)
+    }
+
     pub(super) fn finish(&self) -> impl Iterator<Item = (Fingerprint, Arc<Variation>)> {
         std::mem::take(&mut *self.0.lock()).into_iter().map(|(form, (variation, _))| (form, variation))
     }

@@ -4,7 +4,30 @@ use std::mem::discriminant;
 
 use smallvec::SmallVec;
 
-use crate::ir::{Fingerprint, Graph, Node, Op, Scan};
+use crate::ir::{Digest, Fingerprint, Graph, Node, Op, Scan, Window};
+
+pub struct Form {
+    /// Of all but the quantities.
+    pub hash: Fingerprint,
+    /// Each node's, followed by those of its functions.
+    pub quantities: Vec<Quantity>,
+    /// Of the little else that may change with the sizes, and that a padded graph depends on.
+    pub(super) rest: Fingerprint,
+}
+
+impl Form {
+    /// `weights` are [the step's](crate::passes::step::Step::weights).
+    pub fn of(graph: &Graph, weights: Fingerprint) -> Form {
+        let mut reader = Reader::default();
+        reader.form.add(weights);
+        reader.read(graph);
+        Form {
+            hash: reader.form.fingerprint(),
+            quantities: reader.quantities,
+            rest: reader.rest.fingerprint(),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Quantity {
@@ -17,6 +40,13 @@ pub enum Quantity {
 impl Quantity {
     pub fn size(self) -> Option<usize> {
         if let Quantity::Size(size) = self { Some(size) } else { None }
+    }
+
+    pub fn bits(self) -> u64 {
+        match self {
+            Quantity::Size(size) => size as u64,
+            Quantity::Setting(bits) => bits,
+        }
     }
 }
 
@@ -40,38 +70,56 @@ pub fn count_quantities(node: &Node) -> usize {
     quantities_of(node).len() + inner.map(|(_, node)| count_quantities(node)).sum::<usize>()
 }
 
-/// Adds each node's quantities, followed by those of its functions, and gives a hash of all else.
-pub fn form_of(graph: &Graph, quantities: &mut Vec<Quantity>) -> Fingerprint {
-    let describe = |(_, node): (_, &Node)| {
-        quantities.extend(quantities_of(node));
-        let functions = Vec::from_iter(node.op.functions().iter().map(|it| form_of(&it.body, quantities)));
-        let Node { op, operands, ty } = node;
-        Fingerprint::of(&(discriminant(op), fixed_settings(op), functions, operands, ty.dtype, ty.rank()))
-    };
-    Fingerprint::of(&(Vec::from_iter(graph.iter().map(describe)), &graph.outputs))
+/// Whether it may slide past the image. With a dilated one, `high` changes with the size, and the padded graph must not.
+pub fn passes_the_end(window: &Window) -> bool {
+    window.high > 0 || window.input_dilation > 1
 }
 
-/// What must stay as it is for a padded program to serve again.
-fn fixed_settings(op: &Op) -> Fingerprint {
-    match op {
-        Op::Scalar(..) | Op::Scalars(..) | Op::Constant(..) | Op::Random(_) | Op::Reshape(_) => {
-            Fingerprint(0)
+#[derive(Default)]
+struct Reader {
+    form: Digest,
+    quantities: Vec<Quantity>,
+    rest: Digest,
+}
+
+impl Reader {
+    fn read(&mut self, graph: &Graph) {
+        self.form.add((graph.len(), &graph.outputs));
+        for (_, node) in graph.iter() {
+            let Node { op, operands, ty } = node;
+            self.quantities.extend(quantities_of(node));
+            self.form.add((discriminant(op), operands, ty.dtype, ty.rank()));
+            self.read_settings(op);
+            for function in op.functions() {
+                self.read(&function.body);
+            }
         }
-        Op::Call(function) => Fingerprint::of(&(&function.name, &function.attributes)),
-        Op::While(_) | Op::Cond(_) => Fingerprint(0),
-        Op::Input(number, _) | Op::Iota(number, _) | Op::Result(number, _) => Fingerprint::of(number),
-        Op::Broadcast { axes, .. } => Fingerprint::of(axes),
-        Op::Slice { axis, stride: step, .. } | Op::Pad { axis, interior: step, .. } => {
-            Fingerprint::of(&(axis, step))
+    }
+
+    /// Those that are no quantities.
+    fn read_settings(&mut self, op: &Op) {
+        let Reader { form, rest, .. } = self;
+        match op {
+            Op::Constant(..) | Op::Random(_) | Op::Reshape(_) | Op::While(_) | Op::Cond(_) => {}
+            Op::Scalar(number, _) => rest.add(number),
+            Op::Scalars(first, ty) => rest.add((first, ty.elements())),
+            Op::Call(function) => form.add((&function.name, &function.attributes)),
+            Op::Input(number, _) | Op::Iota(number, _) | Op::Result(number, _) => form.add(number),
+            Op::Broadcast { axes, .. } => form.add(axes),
+            Op::Slice { axis, stride: step, .. } | Op::Pad { axis, interior: step, .. } => {
+                form.add((axis, step))
+            }
+            Op::DynamicSlice { axis, .. } => form.add(axis),
+            Op::Argsort { axis, descending, first } => form.add((axis, descending, first.is_some())),
+            Op::Scan(_, scan) => form.add(Scan { length: 0, ..*scan }),
+            Op::Conv(conv) => {
+                form.add((conv.groups, conv.numerics));
+                for window in &conv.windows {
+                    form.add((window.stride, window.low, window.input_dilation, window.kernel_dilation));
+                    rest.add(passes_the_end(window));
+                }
+            }
+            _ => form.add(op),
         }
-        Op::DynamicSlice { axis, .. } => Fingerprint::of(axis),
-        Op::Argsort { axis, descending, first } => Fingerprint::of(&(axis, descending, first.is_some())),
-        Op::Scan(_, scan) => Fingerprint::of(&Scan { length: 0, ..*scan }),
-        Op::Conv(conv) => {
-            let windows =
-                conv.windows.iter().map(|it| (it.stride, it.low, it.input_dilation, it.kernel_dilation));
-            Fingerprint::of(&(conv.groups, conv.numerics, Vec::from_iter(windows)))
-        }
-        _ => Fingerprint::of(op),
     }
 }

@@ -74,6 +74,13 @@ impl History {
         Advice { variation: Some(variation).filter(|it| it.has_any()), is_declared: true, lease }
     }
 
+    /// Whether it has met the form, and still remembers it.
+    pub(super) fn knows(&self, form: Fingerprint, learning: Learning) -> bool {
+        let forms = self.0.lock();
+        let is_being_declared = matches!(learning, Learning::Declaring(it) if it.has_met(form));
+        is_being_declared || forms.declared.contains_key(&form) || forms.learned.contains(&form)
+    }
+
     pub fn declare(&self, declaration: &Declaration) {
         let mut forms = self.0.lock();
         for (form, variation) in declaration.finish() {

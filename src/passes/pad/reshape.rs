@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::builder::{Array, Builder, Extent, held};
-use crate::ir::{Binary, Id, Op};
+use crate::ir::{Binary, Id, Op, greatest_common_divisor};
 use crate::types::Type;
 
 /// Extents, with neighbouring fixed ones multiplied together and no fixed 1.
@@ -66,7 +66,7 @@ enum Count {
 }
 
 /// Whether no padding lies between true elements.
-fn is_dense(extents: &[Extent]) -> bool {
+pub fn is_dense(extents: &[Extent]) -> bool {
     !extents.iter().skip(1).any(|extent| extent.varies())
 }
 
@@ -74,7 +74,9 @@ fn factors(extents: &[Extent]) -> Factors {
     let mut factors = Factors::new();
     for &extent in extents.iter().filter(|it| it.varies() || it.size != 1) {
         match factors.back_mut() {
-            Some(last) if !last.varies() && !extent.varies() => last.size *= extent.size,
+            Some(last) if !last.varies() && !extent.varies() => {
+                *last = Extent::fixed(last.size * extent.size)
+            }
             _ => factors.push_back(extent),
         }
     }
@@ -85,7 +87,7 @@ fn factors(extents: &[Extent]) -> Factors {
 fn take_common_start(sides: &mut [Factors; 2]) -> usize {
     let mut common = 1;
     while let [Some(&a), Some(&b)] = sides.each_ref().map(Factors::front) {
-        if a == b {
+        if a.size == b.size && a.bucket == b.bucket {
             common *= a.held();
             sides.iter_mut().for_each(|side| _ = side.pop_front());
             continue;
@@ -96,13 +98,9 @@ fn take_common_start(sides: &mut [Factors; 2]) -> usize {
         }
         common *= shared;
         for side in sides.iter_mut() {
-            side[0].size /= shared;
+            side[0] = Extent::fixed(side[0].size / shared);
             side.drain(..usize::from(side[0].size == 1));
         }
     }
     common
-}
-
-fn greatest_common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }

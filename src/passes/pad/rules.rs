@@ -1,20 +1,23 @@
 //! Each op on padded arrays. Padding is masked where it is read, so that nothing need keep it clean.
 
 use super::buckets::Bucket;
-use super::builder::{Array, Builder, Extent, Scalar, held};
+use super::builder::{Array, Builder, Extent, held};
+use super::reshape::is_dense;
+use super::scalar::{Scalar, Term};
 use crate::ir::{Binary, Comparison, Id, Indexing, Node, Op, Operands, dilated};
 use crate::types::{DType, Number, Type};
 
 const ZERO: Number = Number::Int(0);
 
 impl Builder<'_> {
-    /// Any op without functions. `extents` are its result's. Fails with the reason that it has no rule.
+    /// Any op without functions. `extents` are its result's, and `setting` is its offset or its constant if that varies. Fails with the
+    /// reason that it has no rule.
     pub fn op(
         &mut self,
         node: &Node,
         x: &[Array],
         extents: &[Extent],
-        setting_varies: bool,
+        setting: Option<Term>,
     ) -> Result<Id, String> {
         let ty = Type { dtype: node.ty.dtype, shape: held(extents) };
         let mut ids: Operands = x.iter().map(|it| it.id).collect();
@@ -24,35 +27,33 @@ impl Builder<'_> {
             Op::Scalars(first, _) => {
                 let (start, flat) = (self.scalars.len(), flattened(extents));
                 self.scalars.extend((first..first + flat.size).map(Scalar::Old));
-                self.scalars.resize(start + flat.held(), Scalar::Bits(0));
+                self.scalars.resize(start + flat.held(), Scalar::Plain(Term::Fixed(0)));
                 let id = self.graph.push(Op::Scalars(start, Type::new(ty.dtype, &[flat.held()])), &[]);
                 return Ok(self.reshape(&Array { id, extents: [flat][..].into() }, extents));
             }
-            Op::Constant(bits, _) if setting_varies => return Ok(self.scalar(Scalar::Bits(bits), ty)),
-            Op::Constant(bits, _) => Op::Constant(bits, ty),
+            Op::Constant(bits, _) => match setting {
+                Some(bits) => return Ok(self.scalar(Scalar::Plain(bits), ty)),
+                None => Op::Constant(bits, ty),
+            },
             Op::Iota(axis, _) => Op::Iota(axis, ty),
-            // Each number follows from its position among the true elements.
-            Op::Random(_) => {
-                let flat = flattened(extents);
-                let id = self.graph.push(Op::Random([flat.held()][..].into()), &ids);
-                return Ok(self.reshape(&Array { id, extents: [flat][..].into() }, extents));
-            }
+            Op::Random(_) if is_dense(extents) => Op::Random(ty.shape),
+            Op::Random(_) => return Ok(self.random(ids[0], extents)),
             Op::Broadcast { axes, .. } => Op::Broadcast { axes, shape: ty.shape },
             Op::Reshape(_) => return Ok(self.reshape(&x[0], extents)),
             Op::Reverse(axes) => {
                 for axis in axes.iter().filter(|&axis| extents[axis].varies()) {
                     let positions = self.positions(extents[axis].held());
-                    let last = self.datum(extents[axis].size as i128 - 1, positions);
+                    let last = self.difference(extents[axis].term, Term::Fixed(1), positions);
                     let sources = self.binary(Binary::Sub, last, positions);
                     ids[0] = self.take(ids[0], axis, sources);
                 }
                 Op::Reverse(axes.iter().filter(|&axis| !extents[axis].varies()).collect())
             }
-            Op::Slice { axis, start, stride, .. } if setting_varies => {
-                let start = self.scalar(Scalar::Bits(start as u64), Type::scalar(DType::I64));
-                return Ok(self.slice_at(ids[0], axis, start, extents[axis], stride));
-            }
             Op::Slice { axis, start, stride, .. } => {
+                if let Some(start) = setting {
+                    let start = self.offset(Scalar::Plain(start));
+                    return Ok(self.slice_at(ids[0], axis, start, extents[axis], stride));
+                }
                 let len = extents[axis].held();
                 let end = start + dilated(len, stride);
                 ids[0] = self.extended(ids[0], axis, end);
@@ -70,12 +71,11 @@ impl Builder<'_> {
                 Op::DynamicUpdate(axis)
             }
             Op::Pad { axis, low, interior, .. } => {
-                return Ok(self.pad(x, axis, [low, interior, ty.shape[axis]], setting_varies));
+                return Ok(self.pad(x, axis, [low, interior, ty.shape[axis]], setting));
             }
             Op::Concat(axis) => return Ok(self.concat(x, axis, ty.shape[axis])),
             Op::Gather(Indexing { axis, .. }) if x[0].extents[axis].varies() => {
-                let greatest = self.ty(ids[1]).dtype.bounds().1.as_int();
-                let last = self.datum(greatest.min(x[0].extents[axis].size as i128 - 1), ids[1]);
+                let last = self.difference(x[0].extents[axis].term, Term::Fixed(1), ids[1]);
                 ids[1] = self.binary(Binary::Min, ids[1], last);
                 node.op.clone()
             }
@@ -121,13 +121,27 @@ impl Builder<'_> {
         self.graph.try_push(op, &ids)
     }
 
+    /// Each number follows from its position among the true elements.
+    fn random(&mut self, key: Id, extents: &[Extent]) -> Id {
+        let ty = Type { dtype: DType::I64, shape: held(extents) };
+        let mut positions = self.graph.push(Op::Iota(0, ty.clone()), &[]);
+        for (axis, &extent) in extents.iter().enumerate().skip(1) {
+            let size = self.size(extent, positions);
+            let rows = self.binary(Binary::Mul, positions, size);
+            let indices = self.graph.push(Op::Iota(axis, ty.clone()), &[]);
+            positions = self.binary(Binary::Add, rows, indices);
+        }
+        self.graph.push_random_at(key, positions)
+    }
+
     /// `start` as an `i64`, moved so that the part fits within the true elements of the whole.
     fn clamped(&mut self, start: Id, [whole, part]: [Extent; 2]) -> Id {
         if !whole.varies() && !part.varies() {
             return start;
         }
         let start = self.graph.push(Op::Convert(DType::I64), &[start]);
-        let (first, last) = (self.constant(0, start), self.datum((whole.size - part.size) as i128, start));
+        let first = self.constant(0, start);
+        let last = self.difference(whole.term, part.term, start);
         let start = self.binary(Binary::Max, start, first);
         self.binary(Binary::Min, start, last)
     }
@@ -156,21 +170,27 @@ impl Builder<'_> {
         self.choose(axis, is_inside, moved, x)
     }
 
-    fn pad(&mut self, x: &[Array], axis: usize, [low, interior, len]: [usize; 3], low_varies: bool) -> Id {
+    fn pad(
+        &mut self,
+        x: &[Array],
+        axis: usize,
+        [low, interior, len]: [usize; 3],
+        varying_low: Option<Term>,
+    ) -> Id {
         let (extent, fill, mut inner) = (x[0].extents[axis], x[1].id, x[0].id);
         if extent.varies() {
             let fills = self.repeated(fill, inner);
             inner = self.filled(inner, axis, extent, fills);
         }
         let span = dilated(extent.held(), interior + 1);
-        if !low_varies {
+        let Some(low) = varying_low else {
             let high = len.saturating_sub(low + span);
             let padded = self.graph.push(Op::Pad { axis, low, high, interior }, &[inner, fill]);
             return self.resized(padded, axis, len);
-        }
+        };
         // With room for any offset, a slice does the shifting.
         let padded = self.graph.push(Op::Pad { axis, low: len, high: len, interior }, &[inner, fill]);
-        let start = self.scalar(Scalar::Bits((len - low) as u64), Type::scalar(DType::I64));
+        let start = self.offset(Scalar::Difference(Term::Fixed(len), low, DType::I64));
         self.graph.push(Op::DynamicSlice { axis, len }, &[padded, start])
     }
 
@@ -185,29 +205,25 @@ impl Builder<'_> {
         if !extents[1..].iter().any(|extent| extent.varies()) {
             let first = self.resized(ids[0], axis, len);
             let rest = self.graph.push(Op::Concat(axis), &ids[1..]);
-            return self.written(first, axis, rest, extents[0].size);
+            let start = self.offset(Scalar::Plain(extents[0].term));
+            return self.graph.push(Op::DynamicUpdate(axis), &[first, rest, start]);
         }
         // Each part overwrites the padding of the one before. No op reads two parts, so the step can be cut between their sizes.
         let mut joined = self.resized(ids[0], axis, 2 * len);
-        let mut end = extents[0].size;
+        let mut end = Scalar::Plain(extents[0].term);
         for (&part, extent) in ids.iter().zip(&extents).skip(1) {
             let part = self.resized(part, axis, extent.held().min(len));
-            joined = self.written(joined, axis, part, end);
-            end += extent.size;
+            let start = self.offset(end);
+            joined = self.graph.push(Op::DynamicUpdate(axis), &[joined, part, start]);
+            end = Scalar::Sum(Term::Scalar(self.scalars.len() - 1), extent.term);
         }
         self.resized(joined, axis, len)
     }
-
-    /// `x` with all of `part`, which must fit, from `start` on.
-    fn written(&mut self, x: Id, axis: usize, part: Id, start: usize) -> Id {
-        let start = self.scalar(Scalar::Bits(start as u64), Type::scalar(DType::I64));
-        self.graph.push(Op::DynamicUpdate(axis), &[x, part, start])
-    }
 }
 
-/// One axis with all of the elements. It is of no class that the step has.
+/// One axis with all of the elements. It is of no class that the step has, and no scalar may ask for its size.
 fn flattened(extents: &[Extent]) -> Extent {
     let bucket = Bucket { class: usize::MAX, capacity: held(extents).iter().product() };
     let varies = extents.iter().any(|it| it.varies());
-    Extent { size: extents.iter().map(|it| it.size).product(), bucket: varies.then_some(bucket) }
+    Extent { bucket: varies.then_some(bucket), ..Extent::fixed(extents.iter().map(|it| it.size).product()) }
 }

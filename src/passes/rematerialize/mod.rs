@@ -16,10 +16,9 @@ use crate::target::Target;
 use crate::transform::prune;
 
 pub fn rematerialize(graph: &Graph, target: &Target) -> Graph {
-    let min_bytes = target.min_fused_bytes;
     let graph = &prune(&parts::fuse_parts(graph)).0;
-    let stages = &Stages::of(graph, min_bytes);
-    let mut copier = Copier::new(graph, stages, min_bytes);
+    let stages = &Stages::of(graph, target);
+    let mut copier = Copier::new(graph, stages, target);
     let copied = graph.map_nodes(|new, id, renamed| {
         let mut operands = Operands::new();
         for &operand in &graph[id].operands {
@@ -49,12 +48,12 @@ struct Copier<'a> {
 }
 
 impl<'a> Copier<'a> {
-    fn new(graph: &'a Graph, stages: &'a Stages, min_bytes: usize) -> Copier<'a> {
+    fn new(graph: &'a Graph, stages: &'a Stages, target: &Target) -> Copier<'a> {
         let traffic = |&id: &Id| graph[id].ty.bytes() * if stages.is_stored[id] { 1 } else { 2 };
         let moves_less = |id: Id, arrays: &[Id]| {
             !stages.is_stored[id] && arrays.iter().map(traffic).sum::<usize>() < traffic(&id)
         };
-        let cheapest = Sources::of_nodes(graph, &stages.first_needed, min_bytes, moves_less);
+        let cheapest = Sources::of_nodes(graph, &stages.first_needed, target, moves_less);
         let mut reads = FxHashSet::default();
         for (id, node) in graph.iter() {
             for &operand in node.operands.iter().filter(|&&operand| !cheapest[operand].is_kept()) {
@@ -64,8 +63,7 @@ impl<'a> Copier<'a> {
             }
         }
         let is_read = FxHashSet::from_iter(reads.iter().map(|&(array, _)| array));
-        let farthest =
-            Sources::of_nodes(graph, &stages.first_needed, min_bytes, |id, _| !is_read.contains(&id));
+        let farthest = Sources::of_nodes(graph, &stages.first_needed, target, |id, _| !is_read.contains(&id));
         Copier { graph, stages, cheapest, farthest, reads, copies: FxHashMap::default() }
     }
 
@@ -81,7 +79,7 @@ impl<'a> Copier<'a> {
         self.sources(id, boundary).first_needed < self.stages.own[boundary].depth
     }
 
-    /// It recurses no deeper than [`sources::MAX_OPS`] for each kind of source.
+    /// It recurses no deeper than [`Target::max_fused_ops`] for each kind of source.
     fn copy(&mut self, new: &mut Graph, renamed: &PerNode<Id>, id: Id, boundary: Id) -> Id {
         if let Some(&copy) = self.copies.get(&(id, boundary)) {
             return copy;

@@ -4,14 +4,12 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::ir::{Graph, Id, PerNode};
 use crate::passes::stages::is_cheap;
-
-/// The most ops, counted as a tree, that are computed again for one value.
-pub const MAX_OPS: usize = 96;
+use crate::target::Target;
 
 pub struct Sources {
     /// The large ones, in order. For a value that is kept, it is that value.
     pub arrays: SmallVec<[Id; 4]>,
-    /// How many ops lead from them to the value.
+    /// How many ops, counted as a tree, lead from them to the value.
     ops: usize,
     /// The least depth at which any of those ops is needed, apart from views.
     pub first_needed: usize,
@@ -22,11 +20,11 @@ impl Sources {
         self.ops == 0
     }
 
-    /// Of each node, if a cheap one is computed again whenever that `pays`. A value under `min_bytes` is kept, and costs nothing.
+    /// Of each node, if a cheap one is computed again whenever that `pays`. A small value is kept, and costs nothing.
     pub fn of_nodes(
         graph: &Graph,
         first_needed: &PerNode<usize>,
-        min_bytes: usize,
+        target: &Target,
         pays: impl Fn(Id, &[Id]) -> bool,
     ) -> PerNode<Sources> {
         let mut all = PerNode::<Sources>::with_capacity(graph.len());
@@ -40,8 +38,9 @@ impl Sources {
             }
             again.arrays.sort_unstable();
             again.arrays.dedup();
-            let is_large = node.ty.bytes() >= min_bytes;
-            if is_large && is_cheap(&node.op) && again.ops <= MAX_OPS && pays(id, &again.arrays) {
+            let is_large = node.ty.bytes() >= target.min_fused_bytes;
+            if is_large && is_cheap(&node.op) && again.ops <= target.max_fused_ops && pays(id, &again.arrays)
+            {
                 all.push(again);
             } else {
                 let arrays = if is_large { smallvec![id] } else { SmallVec::new() };

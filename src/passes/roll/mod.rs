@@ -14,6 +14,7 @@ mod stacks;
 mod trials;
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 pub use layout::Layout;
 use rebuild::{Rebuilt, rebuild};
@@ -25,9 +26,10 @@ use super::outline::listing::Listing;
 use super::outline::loops::{self, Found, Stretch};
 use super::outline::wiring::Loop;
 use super::segment::{Slot, Stack};
+use super::step::Step;
 use crate::ir::{Graph, PerNode};
 use crate::target::Target;
-use crate::types::Site;
+use crate::types::{Sharding, Site};
 
 /// How deeply loops may nest.
 const MAX_LEVELS: usize = 4;
@@ -46,7 +48,8 @@ pub struct Rolled {
 
 /// Inner loops go first, so that an outer one finds their scans. Those that need stacked storage go last and outermost first,
 /// as a tensor can be a row of only one stack.
-pub fn roll(step: &Graph, sites: &PerNode<Site>, target: &Target, notes: &mut Notes) -> Option<Rolled> {
+pub fn roll(step: &Step, target: &Target, notes: &mut Notes) -> Option<Rolled> {
+    let Step { graph: step, sites, shardings, .. } = step;
     if step.len() < QUICK_OPS {
         return None;
     }
@@ -59,6 +62,7 @@ pub fn roll(step: &Graph, sites: &PerNode<Site>, target: &Target, notes: &mut No
         let mut roller = Roller {
             listing: &listing,
             sites,
+            shardings,
             chooser,
             measures: Measures::default(),
             taken: Vec::new(),
@@ -93,6 +97,7 @@ pub fn roll(step: &Graph, sites: &PerNode<Site>, target: &Target, notes: &mut No
 struct Roller<'a> {
     listing: &'a Listing<'a>,
     sites: &'a PerNode<Site>,
+    shardings: &'a [Option<Arc<Sharding>>],
     chooser: Chooser<'a>,
     measures: Measures,
     /// Notes on the loops that were rolled, and on the long ones that were not.
@@ -113,14 +118,7 @@ impl Roller<'_> {
     }
 
     fn outermost(&mut self, Found { mut loops, irregular }: Found) -> Option<Rolled> {
-        if !self.chooser.target.stores_stacks {
-            for it in loops.iter().filter(|it| !it.varying_inputs(self.listing).is_empty()) {
-                self.leave(&stretch_of(it), Reason::Shards);
-            }
-            loops.clear();
-        } else {
-            self.left.clear();
-        }
+        self.left.clear();
         irregular.iter().for_each(|stretch| self.leave(stretch, Reason::Irregular));
         loops.sort_by_key(|it| Reverse(it.positions().len()));
         self.roll(loops, true)
@@ -143,7 +141,7 @@ impl Roller<'_> {
             if loops.iter().map(|it| it.positions().len()).sum::<usize>() < QUICK_OPS {
                 break;
             }
-            let rebuilt = match rebuild(self.listing, &loops, may_store) {
+            let rebuilt = match rebuild(self.listing, &loops, may_store.then_some(self.shardings)) {
                 Ok(rebuilt) => rebuilt,
                 Err(too_deep) => {
                     self.leave(&stretch_of(&loops.remove(too_deep)), Reason::PastLimits);

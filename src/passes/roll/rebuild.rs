@@ -1,6 +1,7 @@
 //! Writes the step again, with a scan for each of the given loops.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -10,6 +11,7 @@ use super::stacks::{Gathered, Row, Stacks};
 use crate::ir::{EntityRef, Function, Id, Op, Scan};
 use crate::passes::outline::listing::{Listing, MIN_ITERATIONS};
 use crate::passes::outline::wiring::{Local, Loop};
+use crate::types::Sharding;
 
 /// A new graph, and all that is needed to judge whether its loops pay.
 pub struct Rebuilt<'a> {
@@ -26,8 +28,13 @@ pub struct Rebuilt<'a> {
     pub outputs: Vec<(usize, Option<usize>)>,
 }
 
-/// `loops` are in order and do not overlap. Fails with the number of one whose body nests functions too deeply.
-pub fn rebuild<'a>(listing: &'a Listing, loops: &'a [Loop], may_store: bool) -> Result<Rebuilt<'a>, usize> {
+/// `loops` are in order and do not overlap. Fails with the number of one whose body nests functions too deeply. Inputs and outputs
+/// are stored as stacks only if it is given the inputs' `shardings`.
+pub fn rebuild<'a>(
+    listing: &'a Listing,
+    loops: &'a [Loop],
+    shardings: Option<&[Option<Arc<Sharding>>]>,
+) -> Result<Rebuilt<'a>, usize> {
     let rebuilt = Rebuilt {
         new: Stacks::new(listing),
         columns: Vec::new(),
@@ -47,8 +54,8 @@ pub fn rebuild<'a>(listing: &'a Listing, loops: &'a [Loop], may_store: bool) -> 
     };
     builder.choose_directions();
     builder.absorb_terms();
-    if may_store {
-        builder.stack_inputs();
+    if let Some(shardings) = shardings {
+        builder.stack_inputs(shardings);
     }
     let mut position = 0;
     while let Some(&statement) = listing.statements.get(position) {
@@ -63,7 +70,7 @@ pub fn rebuild<'a>(listing: &'a Listing, loops: &'a [Loop], may_store: bool) -> 
         let Stacks { graph, origins, .. } = &mut builder.rebuilt.new;
         origins.resize(graph.len(), statement);
     }
-    builder.push_outputs(may_store);
+    builder.push_outputs(shardings.is_some());
     Ok(builder.rebuilt)
 }
 
@@ -136,8 +143,8 @@ impl Builder<'_> {
         }
     }
 
-    /// The longest columns go first, so that the others are slices of them.
-    fn stack_inputs(&mut self) {
+    /// The longest columns go first, so that the others are slices of them. The rows of a stack are sharded alike.
+    fn stack_inputs(&mut self, shardings: &[Option<Arc<Sharding>>]) {
         let (listing, mut numbers) = (self.listing, Vec::from_iter(0..self.loops.len()));
         numbers.sort_by_key(|&number| Reverse(self.loops[number].count));
         for number in numbers {
@@ -148,7 +155,9 @@ impl Builder<'_> {
                     Op::Input(input, _) if new.rows[id].is_none() => Some((id, input)),
                     _ => None,
                 });
-                let free = IndexMap::<Id, usize>::from_iter(free);
+                let mut free = IndexMap::<Id, usize>::from_iter(free);
+                let typical = free.get_index(free.len() / 2).and_then(|(_, &input)| shardings.get(input));
+                free.retain(|_, input| shardings.get(*input) == typical);
                 if free.len() < MIN_ITERATIONS {
                     continue;
                 }

@@ -11,12 +11,12 @@ mod region;
 use region::Finder;
 
 use crate::ir::Graph;
+use crate::target::{FusionLimits, Target};
 use crate::transform::prune;
 
-/// For rows of up to `max_len` elements. `min_bytes` is as for [`Stages`](super::stages::Stages).
-pub fn fuse_rows(graph: &Graph, max_len: usize, min_bytes: usize) -> Graph {
+pub fn fuse_rows(graph: &Graph, target: &Target, limits: FusionLimits) -> Graph {
     let graph = &prune(graph).0;
-    let regions = Finder::new(graph, max_len, min_bytes).regions();
+    let regions = Finder::new(graph, target, limits).regions();
     let fused = graph.map_nodes(|new, id, renamed| match regions.get(&id) {
         Some(region) => call::push(graph, region, new, renamed),
         None => new.push_renamed(&graph[id], renamed),

@@ -7,12 +7,8 @@ use rustc_hash::FxHashMap;
 use super::matrix::Matrix;
 use crate::ir::{Graph, Id, Op, PerNode, Readers};
 use crate::passes::stages::Stages;
+use crate::target::{FusionLimits, Target};
 use crate::types::DType;
-
-/// The most ops that one kernel has.
-const MAX_OPS: usize = 96;
-/// Shorter rows leave most of a warp idle.
-const MIN_LEN: usize = 32;
 
 pub struct Region {
     pub matrix: Matrix,
@@ -32,6 +28,7 @@ impl Region {
 pub struct Finder<'a> {
     graph: &'a Graph,
     stages: Stages,
+    max_ops: usize,
     readers: Readers,
     /// For a reduction of rows, and for what follows from one by cheap ops, the matrix that was reduced.
     reduced: PerNode<Option<Matrix>>,
@@ -39,17 +36,19 @@ pub struct Finder<'a> {
 }
 
 impl<'a> Finder<'a> {
-    pub fn new(graph: &'a Graph, max_len: usize, min_bytes: usize) -> Finder<'a> {
+    pub fn new(graph: &'a Graph, target: &Target, limits: FusionLimits) -> Finder<'a> {
         let mut reduced = graph.per_node(None);
         for (id, node) in graph.iter() {
-            let suits = |it: &Matrix| it.len <= max_len && (it.rows == 1 || it.len >= MIN_LEN);
+            let suits =
+                |it: &Matrix| it.len <= target.max_held_row && (it.rows == 1 || it.len >= limits.min_row);
             let of_operands = node.operands.iter().filter_map(|&operand| reduced[operand]);
             let mut candidates = Matrix::reduced_by(graph, id).filter(suits).into_iter().chain(of_operands);
             reduced[id] = candidates.find(|it| it.fits(graph, id));
         }
         Finder {
             graph,
-            stages: Stages::of(graph, min_bytes),
+            stages: Stages::of(graph, target),
+            max_ops: target.max_fused_ops,
             readers: graph.readers(),
             reduced,
             is_taken: graph.per_node(false),
@@ -75,7 +74,7 @@ impl<'a> Finder<'a> {
         let graph = self.graph;
         let mut region = Region { matrix, members: [root].into(), root, shared: BTreeSet::new() };
         let mut candidates = BTreeSet::from_iter(graph[root].operands.iter().copied());
-        while let Some(id) = candidates.pop_last().filter(|_| region.members.len() < MAX_OPS) {
+        while let Some(id) = candidates.pop_last().filter(|_| region.members.len() < self.max_ops) {
             if self.is_taken[id] || !matrix.fits(graph, id) || self.may_be_of_all_rows(id, matrix) {
                 continue;
             }

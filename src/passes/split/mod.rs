@@ -15,6 +15,7 @@ mod sizes;
 
 use std::ops::Range;
 
+pub use narrow::MAX_OPERANDS;
 pub use sizes::{by_sizes, splice};
 
 use super::choose::{Notes, programs};
@@ -26,7 +27,7 @@ use crate::target::Target;
 /// The smallest parameter limit that can be asked for.
 pub const MIN_LIMIT: usize = 8;
 
-#[derive(Default)]
+#[derive(Default, Hash)]
 pub struct Hints {
     /// The step's single numbers, such as its loss, can then be read while the rest of it runs.
     pub gives_numbers_early: bool,
@@ -34,7 +35,7 @@ pub struct Hints {
     pub reports: Vec<usize>,
 }
 
-pub fn split(graph: &Graph, target: &Target, hints: Hints, notes: &mut Notes) -> Cut {
+pub fn split(graph: &Graph, target: &Target, hints: &Hints, notes: &mut Notes) -> Cut {
     let Hints { gives_numbers_early, reports } = hints;
     let limit = target.parameter_limit;
     assert!(limit >= MIN_LIMIT, "the configuration enforces the smallest limit");
@@ -42,7 +43,7 @@ pub fn split(graph: &Graph, target: &Target, hints: Hints, notes: &mut Notes) ->
     let flow = Flow::new(&graph);
     let mut order = order::by_branch(&flow);
     overlap::overlap_collectives(&flow, &mut order);
-    let early = if gives_numbers_early { order::numbers_first(&flow, &reports, &mut order) } else { 0 };
+    let early = if *gives_numbers_early { order::numbers_first(&flow, reports, &mut order) } else { 0 };
     let line = Line::new(&flow, order);
     let pieces = programs::pieces(&line, target, notes).into_iter().flat_map(|Range { start, end }| {
         let middle = early.clamp(start, end);
@@ -51,6 +52,16 @@ pub fn split(graph: &Graph, target: &Target, hints: Hints, notes: &mut Notes) ->
     let pieces = pieces.flat_map(|piece| line.between_collectives(piece));
     let pieces = pieces.flat_map(|piece| line.around(piece, |id| narrow::is_full_join(&flow, id)));
     let pieces = pieces.flat_map(|piece| memory::split(&line, piece, target.max_fused_bytes));
-    let pieces = pieces.flat_map(|piece| memory::split_scratch(&line, piece, target.max_scratch_bytes));
     extract::segments(&line, pieces.flat_map(|piece| limit::split(&line, piece, limit)))
+}
+
+/// Splits a segment so that each part's scratch memory is within the target's bound.
+pub fn for_scratch(segment: &Graph, target: &Target) -> Cut {
+    let flow = Flow::new(segment);
+    let line = Line::new(&flow, flow.work.clone());
+    let pieces = memory::split_scratch(&line, 0..line.len(), target.max_scratch_bytes);
+    extract::segments(
+        &line,
+        pieces.into_iter().flat_map(|piece| limit::split(&line, piece, target.parameter_limit)),
+    )
 }

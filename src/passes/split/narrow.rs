@@ -10,7 +10,7 @@ use crate::passes::flow::Flow;
 use crate::types::{DType, Type};
 
 /// Wider concatenations compile slowly, and their parts often repeat.
-const MAX_OPERANDS: usize = 64;
+pub const MAX_OPERANDS: usize = 64;
 
 /// A concatenation that could not fit in a segment, beside the scalars, becomes a tree of smaller ones. Any other such
 /// op takes and gives its arrays packed into a few vectors.

@@ -95,9 +95,6 @@ impl Block<'_> {
             let indices = self.indices(axis, &whole, place);
             positions = self.new.push(Op::Binary(Binary::Add), &[rows, indices]);
         }
-        let positions = self.new.convert(positions, DType::U64);
-        let key = self.spread(key, &[], &ty);
-        let bits = self.new.push(Op::Binary(Binary::Threefry), &[key, positions]);
-        self.new.convert(bits, DType::U32)
+        self.new.push_random_at(key, positions)
     }
 }

@@ -7,14 +7,13 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
+use super::region::MAX_SCANS;
 use crate::ir::{Dot, Graph, Id, Indexing, Op, PerNode};
 use crate::transform::prune;
 use crate::types::{Axes, DType, Shape, Type};
 
 /// The most ops that are copied for one gather.
 const MAX_OPS: usize = 256;
-/// The copies may be this many times as large as the seeds: one for each pass, and their padding.
-const MAX_WORK: usize = 3;
 
 /// `None` if no seed's rows are gathered, or if the copies would be much more work.
 pub fn without_gathers(graph: &Graph, is_seed: impl Fn(Id) -> bool) -> Option<Graph> {
@@ -48,7 +47,7 @@ pub fn without_gathers(graph: &Graph, is_seed: impl Fn(Id) -> bool) -> Option<Gr
     copies.retain(|&copy| is_needed[copy]);
     let elements = |&id: &Id| copied[id].ty.elements();
     let is_cheap =
-        copies.iter().map(elements).sum::<usize>() <= MAX_WORK * seeds.iter().map(elements).sum::<usize>();
+        copies.iter().map(elements).sum::<usize>() <= MAX_SCANS * seeds.iter().map(elements).sum::<usize>();
     (!seeds.is_empty() && is_cheap).then(|| prune(&copied).0)
 }
 

@@ -18,7 +18,7 @@ mod trim;
 
 use place::{Axis, Place};
 use recipe::Recipe;
-use region::{MIN_GROWTH, Region};
+use region::{MAX_SCANS, MIN_GROWTH, Region};
 
 use crate::ir::{EntityRef, Graph, Id, Op, greatest_common_divisor};
 use crate::target::Target;
@@ -27,7 +27,6 @@ use crate::types::Type;
 
 /// A seed is computed more than once only if it would take one part in this many of the memory.
 const MEMORY_SHARE: usize = 256;
-const MAX_SCANS: usize = 3;
 
 /// `None` if nothing is tiled. The graph must be inlined, and runs on this many `devices` together.
 pub fn tile(graph: &Graph, target: &Target, devices: usize) -> Option<Graph> {
@@ -35,6 +34,7 @@ pub fn tile(graph: &Graph, target: &Target, devices: usize) -> Option<Graph> {
         block_bytes: target.block_bytes.saturating_mul(devices),
         max_repeated_ratio: target.max_repeated_ratio,
         recomputed_bytes: target.memory_bytes.map_or(usize::MAX, |bytes| bytes / MEMORY_SHARE * devices),
+        alignment: target.alignment,
         devices,
     };
     tiler.has_seed(graph).then(|| tiler.tile(graph))
@@ -45,6 +45,7 @@ struct Tiler {
     max_repeated_ratio: usize,
     /// The least that is worth computing again.
     recomputed_bytes: usize,
+    alignment: usize,
     devices: usize,
 }
 
@@ -192,7 +193,7 @@ impl Tiler {
             let recipe = Recipe::new(latest, &region);
             let repeated_bytes = recipe.repeated_bytes();
             let block_bytes = self.block_bytes.max(repeated_bytes / self.max_repeated_ratio);
-            let length = tiled_axis.block_length(bytes.div_ceil(block_bytes));
+            let length = tiled_axis.block_length(bytes.div_ceil(block_bytes), self.alignment);
             is_whole |= length == tiled_axis.length;
             candidate.scans += 1;
             candidate.held_bytes = candidate.held_bytes.max(bytes / tiled_axis.length * length);

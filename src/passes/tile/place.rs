@@ -3,9 +3,6 @@
 use crate::ir::{Factors, Graph, Id, Op, Subscripts};
 use crate::types::Type;
 
-/// Tensor cores and vector units want the sides of a matrix to be multiples of this.
-const ALIGNMENT: usize = 64;
-
 #[derive(Clone, Copy)]
 pub struct Axis {
     pub length: usize,
@@ -26,9 +23,9 @@ pub struct Places {
 
 impl Axis {
     /// For about `count` blocks. Equal ones need no second copy of the code for the last.
-    pub fn block_length(self, count: usize) -> usize {
+    pub fn block_length(self, count: usize, alignment: usize) -> usize {
         let longest = self.length.div_ceil(count);
-        let aligned = if longest > ALIGNMENT { longest - longest % ALIGNMENT } else { longest };
+        let aligned = if longest > alignment { longest - longest % alignment } else { longest };
         (longest / 2 + 1..=longest).rev().find(|&it| self.length.is_multiple_of(it)).unwrap_or(aligned)
     }
 

@@ -8,6 +8,8 @@ use crate::types::Type;
 
 /// A seed has over this many elements for each one of its left operand. A transformer's hidden layer does not.
 pub const MIN_GROWTH: usize = 4;
+/// The most times that a seed is computed.
+pub const MAX_SCANS: usize = 3;
 
 pub struct Region {
     pub axis: Axis,

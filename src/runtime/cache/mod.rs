@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use super::config::Config;
 use super::plan::{Compiled, Plan};
 use crate::ir::Fingerprint;
-use crate::passes::pad::History;
+use crate::passes::pad::{BucketCuts, History};
 use crate::types::Result;
 
 /// Threads that need the same program wait on one of these, so it is compiled once.
@@ -28,6 +28,7 @@ pub struct Caches {
     pinned: Mutex<FxHashMap<Fingerprint, ProgramCell>>,
     pub disk: Option<DiskCache>,
     pub sizes: History,
+    pub cuts: BucketCuts,
     pub fills: Mutex<Fills>,
 }
 
@@ -44,6 +45,7 @@ impl Caches {
             pinned: Mutex::default(),
             disk,
             sizes: History::default(),
+            cuts: BucketCuts(bounded(entries)),
             fills: Mutex::default(),
         }
     }
@@ -51,6 +53,12 @@ impl Caches {
     pub fn program(&self, key: Fingerprint) -> ProgramCell {
         let pinned = self.pinned.lock().get(&key).cloned();
         pinned.unwrap_or_else(|| self.programs.lock().get_or_insert(key, ProgramCell::default).clone())
+    }
+
+    /// The program, unless it has yet to be compiled or loaded.
+    pub fn ready_program(&self, key: Fingerprint) -> Option<Arc<Compiled>> {
+        let pinned = self.pinned.lock().get(&key).cloned();
+        pinned.or_else(|| self.programs.lock().get(&key).cloned())?.get()?.clone().ok()
     }
 
     pub fn forget_program(&self, key: Fingerprint) {

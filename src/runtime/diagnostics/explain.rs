@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustc_hash::FxBuildHasher;
 
 use crate::ir::{Id, Op};
-use crate::passes::pipeline::Step;
+use crate::passes::step::Step;
 use crate::types::{Sharding, Site, Type};
 
 /// What asked for an evaluation, and where.

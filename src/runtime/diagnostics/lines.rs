@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::counts::LineCost;
 use crate::backend::Work;
 use crate::ir::{Graph, Id, Op, PerNode};
-use crate::passes::pipeline::Step;
+use crate::passes::step::Step;
 use crate::target::Rates;
 
 /// Multiply-adds in half precision, those in any other dtype, and bytes.

@@ -11,9 +11,11 @@ pub struct Metrics {
     pub ops: u64,
     /// Steps that found their plan in the cache.
     pub step_hits: u64,
-    /// Steps that had to be cut into segments.
+    /// Steps that did not.
     pub step_misses: u64,
-    /// Segments of such steps that were already compiled in memory.
+    /// Those of them that had to be cut into segments. The sizes in one bucket share a cut.
+    pub cuts: u64,
+    /// Segments of new steps that were already compiled in memory.
     pub segment_hits: u64,
     /// Segments that were loaded from the disk cache.
     pub disk_hits: u64,

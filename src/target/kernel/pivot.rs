@@ -11,7 +11,7 @@ pub fn of_whole_row(call: &Call, target: &Target) -> Option<Graph> {
     let x = a.inputs()[0];
     let shape = a.shape(x);
     let (&len, kept) = shape.split_last()?;
-    if len > target.max_fused_row? {
+    if target.fusion_limits.is_none() || len > target.max_held_row {
         return None;
     }
     let [sum, least, greatest] =

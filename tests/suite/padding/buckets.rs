@@ -58,6 +58,28 @@ fn nothing_in_a_compiled_bucket_compiles_however_often_it_comes() {
 }
 
 #[test]
+fn a_new_size_in_a_bucket_is_not_cut_again() {
+    let layers = stored(mlp(&[4; 40]));
+    let result = |len: usize| {
+        let rows = forward(&layers, &wave(0.0, &[len, 4])).flip(0);
+        values(&Tensor::cat([rows.i(len / 3..), rows.i(1..), rows], 0).cumsum(0).i(-1))
+    };
+    let lengths = [80, 66, 72, 70, 67, 69, 68, 71];
+    let expected =
+        runtime(BackendKind::Interpreter, |config| config.padding = false).enter(|| lengths.map(result));
+    let padded = runtime(BackendKind::Interpreter, |_| {});
+    padded.enter(|| {
+        lengths[..3].iter().for_each(|&len| _ = result(len));
+        let before = padded.metrics();
+        for (&len, expected) in lengths.iter().zip(&expected).skip(3) {
+            assert_close(&Tensor::new(result(len)), expected, 1e-5);
+        }
+        let after = padded.metrics();
+        assert_eq!([after.step_misses - before.step_misses, after.cuts - before.cuts], [5, 0]);
+    });
+}
+
+#[test]
 fn the_switch_turns_padding_off() {
     let runtime = runtime(BackendKind::Interpreter, |config| config.padding = false);
     runtime.enter(|| (17..25).for_each(total));

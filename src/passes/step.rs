@@ -1,0 +1,64 @@
+//! What the passes start from.
+
+use std::sync::Arc;
+
+use crate::ir::{Fingerprint, Function, Graph, Id, PerNode};
+use crate::transform::{Legend, inline, lower_checks, prune};
+use crate::types::{Sharding, Site};
+
+/// Everything that decides a plan, and where each node was recorded.
+pub struct Step {
+    pub graph: Graph,
+    /// For each input, whether nothing will be able to read it after the step.
+    pub donatable: Vec<bool>,
+    /// For each input. It is empty if none is sharded.
+    pub shardings: Vec<Option<Arc<Sharding>>>,
+    pub sites: PerNode<Site>,
+    /// For each recorded op that is or holds a check, the node after the last that it became. Passes do not keep these up.
+    pub check_ends: Vec<Id>,
+    /// Stands for the types of the weights that its layers and optimizers use. Where those differ, the model is another one, and not
+    /// this one at other sizes.
+    pub weights: Fingerprint,
+}
+
+impl Step {
+    /// With every input alike, and every node from one line.
+    pub fn new(graph: Graph, is_donatable: bool, site: Site) -> Step {
+        Step {
+            donatable: vec![is_donatable; graph.inputs().len()],
+            shardings: Vec::new(),
+            sites: graph.per_node(site),
+            check_ends: Vec::new(),
+            weights: Fingerprint(0),
+            graph,
+        }
+    }
+
+    /// How many devices it is spread over.
+    pub(super) fn devices(&self) -> usize {
+        let of_inputs = self.shardings.iter().flatten().map(|sharding| sharding.devices().len());
+        of_inputs.chain(self.graph.meshes().iter().map(|mesh| mesh.len())).max().unwrap_or(1)
+    }
+
+    /// Gives the legend of each report, which is one more output.
+    pub(super) fn lower_checks(&mut self) -> Vec<Legend> {
+        if !self.graph.has_checks() {
+            return Vec::new();
+        }
+        let lowered = lower_checks(&self.graph);
+        self.replace((lowered.graph, lowered.origins));
+        lowered.legends
+    }
+
+    pub fn inline(&mut self, keeps: &dyn Fn(&Function) -> bool) {
+        self.replace(inline(&self.graph, keeps));
+        // The cutter skips any other dead node itself.
+        if self.graph.has_control_flow() {
+            self.replace(prune(&self.graph));
+        }
+    }
+
+    fn replace(&mut self, (graph, origins): (Graph, PerNode<Id>)) {
+        (self.graph, self.sites) = (graph, origins.values().map(|&origin| self.sites[origin]).collect());
+    }
+}
