@@ -30,12 +30,16 @@ pub fn flag_names() -> Vec<String> {
     names.map(String::from).collect()
 }
 
-/// `XLA_FLAGS` with `ours` in front, so that the user's win. If it names a file of flags instead, it stays as it is.
+/// `XLA_FLAGS` with `ours` in front, so that the user's win.
 pub fn flags_after(ours: &str) -> CString {
-    let theirs = std::env::var_os("XLA_FLAGS").unwrap_or_default().into_encoded_bytes();
+    let theirs = std::env::var_os("XLA_FLAGS").unwrap_or_default();
+    CString::new(joined(ours, theirs.as_encoded_bytes())).expect("a variable holds no NUL")
+}
+
+/// XLA takes any value but an empty one or a list of flags for the name of a file, and aborts if there is none.
+fn joined(ours: &str, theirs: &[u8]) -> Vec<u8> {
     let is_list = theirs.trim_ascii_start().first().is_none_or(|&first| first == b'-');
-    let flags = if is_list { [ours.as_bytes(), b" ", &theirs].concat() } else { theirs };
-    CString::new(flags).expect("a variable holds no NUL")
+    if is_list { [ours.as_bytes(), b" ", theirs].concat().trim_ascii().to_vec() } else { theirs.to_vec() }
 }
 
 /// `None` if the variable names a pipe, since reading that would take the flags from XLA.
@@ -53,4 +57,17 @@ fn flag_values(flags: &str) -> impl Iterator<Item = &str> {
         quote @ ('"' | '\'') => rest.split(quote).nth(1),
         _ => rest.split_ascii_whitespace().next(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::joined;
+
+    #[test]
+    fn joined_flags_are_a_list_or_the_users_file_or_nothing() {
+        assert_eq!(joined("--a", b"--b"), b"--a --b");
+        assert_eq!(joined("--a", b""), b"--a");
+        assert_eq!(joined("--a", b"flags.txt"), b"flags.txt");
+        assert_eq!(joined("", b""), b"");
+    }
 }
