@@ -143,6 +143,17 @@ fn a_node_on_no_edge_does_not_reach_the_gradients() {
 }
 
 #[test]
+fn an_infinite_weight_does_not_reach_a_node_on_no_edge() {
+    let received = || {
+        let weights = Tensor::cat([Tensor::full([1, 64], f32::INFINITY), wave(1.0, &[63, 64])], 0);
+        let [_, targets] = edges();
+        wave(0.0, &[100, 64]).index_add(0, &targets, &wave(2.0, &[2000, 64]).matmul(&weights))
+    };
+    assert!(predicted_gain(received) > 2.0);
+    on_xla(|_| assert_eq!(values(&received())[..64], values(&wave(0.0, &[100, 64]))[..64]));
+}
+
+#[test]
 fn each_block_of_a_residual_chain_is_improved() {
     let chain = || {
         let block =

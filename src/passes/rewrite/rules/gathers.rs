@@ -123,7 +123,7 @@ fn dot_over_gathered(terms: &mut Terms, nested: Nested) -> Option<Class> {
     terms.product([picked, totals], result, &nested.ty.shape)
 }
 
-/// With zeros in each row that no index picks, which may hold NaN.
+/// `table` has the rows of [totals](Lookup::totals). This has zeros in each that no index picks, where that may hold NaN.
 fn only_picked(terms: &mut Terms, lookup: &Lookup, table: Factor) -> Option<Factor> {
     let ones = terms.constant(Number::Int(1), &terms.ty(lookup.indices.class).clone())?;
     let counts = lookup.totals(terms, Factor { class: ones, ..lookup.indices })?;
@@ -135,7 +135,7 @@ fn only_picked(terms: &mut Terms, lookup: &Lookup, table: Factor) -> Option<Fact
     Some(Factor { class: terms.add(Op::Select, &[is_picked, table.class, zeros])?, ..table })
 }
 
-/// `scatter(x, i, g @ w)` is `x + totals @ w`. This is the gradient of the table. An infinite weight then reaches every row.
+/// `scatter(x, i, g @ w)` is `x + totals @ w`. This is the gradient of the table.
 fn scatter_of_dot(terms: &mut Terms, Nested { outer, side, inner, ty }: Nested) -> Option<Class> {
     let (&Op::ScatterAdd(indexing), &[start, indices, _], 2) = (&outer.op, &outer.operands[..], side) else {
         return None;
@@ -150,9 +150,11 @@ fn scatter_of_dot(terms: &mut Terms, Nested { outer, side, inner, ty }: Nested) 
         return None;
     }
     let totals = lookup.totals(terms, factors[side])?;
-    let in_range = Op::Slice { axis: lookup.batch.len(), start: 1, len: lookup.rows, stride: 1 };
-    let totals = Factor { class: terms.add(in_range, &[totals.class])?, ..totals };
+    let axis = indexing.axis;
     let wanted = Wanted { labels: lookup.by_row(updates.labels)?, ..updates };
-    let added = terms.product([totals, factors[1 - side]], wanted, &ty.shape)?;
+    let class =
+        terms.product([totals, factors[1 - side]], wanted, &ty.with_size(axis, lookup.rows + 2).shape)?;
+    let picked = only_picked(terms, &lookup, Factor { class, labels: wanted.labels })?;
+    let added = terms.add(Op::Slice { axis, start: 1, len: lookup.rows, stride: 1 }, &[picked.class])?;
     terms.binary(Binary::Add, start, added)
 }
