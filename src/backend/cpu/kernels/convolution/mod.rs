@@ -70,11 +70,19 @@ impl Offsets {
         Offsets { image, own }
     }
 
-    /// Each of `outer` with each of `inner`.
-    fn nested([outer, inner]: [Offsets; 2]) -> Offsets {
+    fn len(&self) -> usize {
+        self.own.len()
+    }
+
+    /// A `range` of the list that has each of `outer` with each of `inner`.
+    fn nested([outer, inner]: &[Offsets; 2], range: Range<usize>) -> Offsets {
         let sums = |outer: &[isize], inner: &[isize]| {
-            let mut sums = Vec::with_capacity(outer.len() * inner.len());
-            outer.iter().for_each(|a| sums.extend(inner.iter().map(|b| a + b)));
+            let mut sums = Vec::with_capacity(range.len());
+            while sums.len() < range.len() {
+                let next = range.start + sums.len();
+                let (start, rest) = (outer[next / inner.len()], &inner[next % inner.len()..]);
+                sums.extend(rest.iter().take(range.end - next).map(|offset| start + offset));
+            }
             sums
         };
         Offsets { image: sums(&outer.image, &inner.image), own: sums(&outer.own, &inner.own) }
@@ -102,10 +110,10 @@ impl Job<'_> {
             rows.reverse();
             depth.reverse();
         }
-        let [rows, depth] = [rows, depth].map(Offsets::nested);
+        let depth = Offsets::nested(&depth, 0..depth[0].len() * depth[1].len());
 
-        let count = rows.own.len();
-        let parts = parts_for(pool, (count * outputs).saturating_mul(depth.own.len()));
+        let count = rows[0].len() * rows[1].len();
+        let parts = parts_for(pool, (count * outputs).saturating_mul(depth.len()));
         pool.run(parts, &|task| {
             let (own_rows, own_outputs) = if count >= 2 * outputs {
                 (part(count, parts, task), 0..outputs)
@@ -115,21 +123,24 @@ impl Job<'_> {
             if own_rows.is_empty() || own_outputs.is_empty() {
                 return;
             }
-            let patches = Indirect { start, rows: rows.image.as_ptr(), columns: depth.image.as_ptr() };
             // SAFETY: the offsets lie inside their arrays, and tasks write to different elements.
-            unsafe {
-                self.multiply(patches.rest(own_rows.start, 0), &rows.own[own_rows], &depth.own, own_outputs)
-            };
+            unsafe { self.multiply(start, &rows, &depth, [own_rows, own_outputs]) };
         });
     }
 
-    /// Sets the result's elements at `rows` for each of `outputs`, from the kernel's at `depth`.
-    unsafe fn multiply(&self, patches: Indirect, rows: &[isize], depth: &[isize], outputs: Range<usize>) {
+    /// Sets a part of the result. The rows' offsets are listed a block at a time, since all of them could take more memory than it does.
+    unsafe fn multiply(
+        &self,
+        start: Address,
+        rows: &[Offsets; 2],
+        depth: &Offsets,
+        [own_rows, outputs]: [Range<usize>; 2],
+    ) {
         let Convolution { kernel, result, .. } = self.conv;
         let [mut packed, mut sums] = [Vec::new(), Vec::new()];
         let runs = Runs::of(depth.len());
-        let block = rows.len().div_ceil(rows.len().div_ceil(panels::BLOCK[0]));
-        let scattered = Scattered::new(self.kernel, depth, outputs.clone(), kernel.strides[4]);
+        let block = own_rows.len().div_ceil(own_rows.len().div_ceil(panels::BLOCK[0]));
+        let scattered = Scattered::new(self.kernel, &depth.own, outputs.clone(), kernel.strides[4]);
         // SAFETY: the caller's contract, and each stand-in has room for what it stands for.
         unsafe {
             let weights = scattered.in_place().unwrap_or_else(|| {
@@ -137,18 +148,20 @@ impl Job<'_> {
                 scattered.pair_with(weights, |own, other| other.write(own.read()));
                 weights
             });
-            for (number, rows) in rows.chunks(block).enumerate() {
-                let target = Scattered::new(self.result, rows, outputs.clone(), result.strides[4]);
+            for first in own_rows.clone().step_by(block) {
+                let rows = Offsets::nested(rows, first..own_rows.end.min(first + block));
+                let patches = Indirect { start, rows: rows.image.as_ptr(), columns: depth.image.as_ptr() };
+                let target = Scattered::new(self.result, &rows.own, outputs.clone(), result.strides[4]);
                 let in_place = target.in_place();
                 let c = in_place.unwrap_or_else(|| target.stand_in(&mut sums));
-                if depth.is_empty() {
+                if depth.own.is_empty() {
                     target.pair_with(c, |own, _| own.write(0.0));
                     continue;
                 }
                 let sizes = |depth: usize| [rows.len(), outputs.len(), depth];
                 sum_of_products(sizes(runs.len), c, 0..runs.count, &|run, c: Matrix, adds| {
                     let run = runs.get(run);
-                    let a = patches.rest(number * block, run.start);
+                    let a = patches.rest(0, run.start);
                     panels::multiply_indirect(
                         self.unit,
                         sizes(run.len()),
