@@ -68,7 +68,7 @@ impl Shared {
                 Vec::from_iter(invocation.outputs.iter().map(|slot| stacked_outputs.contains(slot)));
             let key = (invocation.segment, Vec::from_iter(inputs.map(spread)), is_stack);
             if !programs.contains_key(&key) {
-                let (segment, partitioning) = partitioned(segment, key.1.clone(), devices);
+                let (segment, partitioning) = partitioned(segment, key.1.clone(), &key.2, devices);
                 programs.insert(key.clone(), self.with_whole_rows(&segment, partitioning, &key.2)?);
                 segments.push(segment);
             }
@@ -93,7 +93,7 @@ impl Shared {
             let (program, summary) = self.program_for(segment, Devices::Partitions(&partitioning))?;
             let mut is_settled = true;
             for (number, Output { ty, sharding, .. }) in program.outputs.iter().enumerate() {
-                if is_stack[number] && sharding.as_ref().is_some_and(|it| it.parts()[0] > 1) {
+                if is_stack[number] && sharding.as_deref().is_some_and(splits_rows) {
                     partitioning.outputs[number] =
                         Some(Sharding::replicated(ty.rank(), &partitioning.devices));
                     is_settled = false;
@@ -106,10 +106,15 @@ impl Shared {
     }
 }
 
+fn splits_rows(stack: &Sharding) -> bool {
+    stack.parts()[0] > 1
+}
+
 /// An output that overwrites an input must be sharded like it. That suits an update, unless it would gather a result on every device.
 fn partitioned(
     segment: &Segment,
     inputs: Vec<Arc<Sharding>>,
+    is_stack: &[bool],
     devices: &Arc<[usize]>,
 ) -> (Segment, Partitioning) {
     let (graph, mut donations) = (segment.graph.clone(), segment.donations.clone());
@@ -117,6 +122,9 @@ fn partitioned(
         |&id: &_| if let Op::Shard(sharding) = &graph[id].op { Some(sharding.clone()) } else { None };
     let mut outputs = Vec::from_iter(graph.outputs.iter().map(declared));
     donations.retain(|&(input, output)| {
+        if is_stack[output] && splits_rows(&inputs[input]) {
+            return false;
+        }
         if outputs[output].is_none() && !inputs[input].is_replicated() {
             outputs[output] = Some(inputs[input].clone());
         }

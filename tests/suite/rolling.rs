@@ -9,7 +9,7 @@ use markstep::{BackendKind, Runtime};
 
 use crate::helpers::*;
 use crate::properties::for_any_bytes;
-use crate::support::loops::rolled_equals_unrolled_on;
+use crate::support::loops::{Sharded, rolled_equals_unrolled_on};
 use crate::support::properties::runtime;
 
 #[test]
@@ -17,9 +17,12 @@ fn rolled_steps_equal_unrolled_ones() {
     let (cases, rolled) = (Cell::new(0), Cell::new(0));
     for_any_bytes(40, 200, |bytes| {
         cases.set(cases.get() + 1);
-        if rolled_equals_unrolled_on(BackendKind::Interpreter, bytes) && rolled.replace(rolled.get() + 1) < 2
-        {
-            rolled_equals_unrolled_on(BackendKind::Pjrt, bytes);
+        if !rolled_equals_unrolled_on(BackendKind::Interpreter, Sharded::Nothing, bytes) {
+            return;
+        }
+        let mut compiled = [Sharded::Nothing; 2].into_iter().chain(Sharded::ON_A_MESH);
+        if let Some(sharded) = compiled.nth(rolled.replace(rolled.get() + 1)) {
+            rolled_equals_unrolled_on(BackendKind::Pjrt, sharded, bytes);
         }
     });
     assert!(3 * rolled.get() >= cases.get(), "only {rolled:?} of {cases:?} had a loop that was rolled");

@@ -2,6 +2,7 @@
 
 use arbitrary::Unstructured;
 use markstep::internals::{Target, with_target};
+use markstep::parallel::Mesh;
 use markstep::{BackendKind, DType, RewriteLevel, Tensor, mark_step, value_and_grad};
 
 use super::properties::{runtime, with_slow_compiles};
@@ -167,8 +168,36 @@ fn meddle(kind: usize, members: &mut Vec<Tensor>) -> Tensor {
     Tensor::zeros(())
 }
 
+/// What is split between two devices.
+#[derive(Clone, Copy, Debug)]
+pub enum Sharded {
+    Nothing,
+    SharedWeight,
+    Members,
+    /// Most members by their rows, a few by their columns, and a few not at all.
+    UnlikeMembers,
+}
+
+impl Sharded {
+    pub const ON_A_MESH: [Sharded; 3] = [Sharded::SharedWeight, Sharded::Members, Sharded::UnlikeMembers];
+
+    fn place(self, (members, [shared, _]): &mut Model) {
+        let by_rows = |tensor: &Tensor| tensor.shard(&Mesh::new([("half", 2)]).unwrap(), &["half"]);
+        for (number, member) in members.iter_mut().enumerate() {
+            *member = match (self, number % 20) {
+                (Sharded::Nothing | Sharded::SharedWeight, _) | (Sharded::UnlikeMembers, 3) => continue,
+                (Sharded::UnlikeMembers, 10) => by_rows(&member.t()).t(),
+                _ => by_rows(member),
+            };
+        }
+        if let Sharded::SharedWeight = self {
+            *shared = by_rows(shared);
+        }
+    }
+}
+
 /// Every number that three steps give.
-fn train(loops: &[Loop], meddlings: [usize; 3], keeps_ends: bool) -> Vec<f64> {
+fn train(loops: &[Loop], meddlings: [usize; 3], keeps_ends: bool, sharded: Sharded) -> Vec<f64> {
     markstep::seed(0);
     let draw = |shape: &[usize]| Tensor::rand(shape).cast(DType::F64) - 0.5;
     let members =
@@ -176,6 +205,7 @@ fn train(loops: &[Loop], meddlings: [usize; 3], keeps_ends: bool) -> Vec<f64> {
             Tensor::from_slice(&[0, 1, 2, 3].map(|it| ((4 * member + it) as f64).sin()), SHAPE)
         }));
     let (mut model, mut kept): (Model, _) = ((members, [draw(&SHAPE), draw(&[MEMBERS, 2, 2])]), Vec::new());
+    sharded.place(&mut model);
     mark_step().unwrap();
     for meddling in meddlings {
         let (loss, grads) = value_and_grad(&mut model, |model| {
@@ -196,23 +226,28 @@ fn train(loops: &[Loop], meddlings: [usize; 3], keeps_ends: bool) -> Vec<f64> {
 }
 
 /// Against the interpreter with nothing rolled. Returns whether anything was.
-pub fn rolled_equals_unrolled_on(backend: BackendKind, bytes: &[u8]) -> bool {
+pub fn rolled_equals_unrolled_on(backend: BackendKind, sharded: Sharded, bytes: &[u8]) -> bool {
     let bytes = &mut Unstructured::new(bytes);
     let (meddlings, keeps_ends) = ([(); 3].map(|()| pick(bytes, 14)), pick(bytes, 3) == 0);
     let (limit, kernels) = ([3_200, 3_200, 12][pick(bytes, 3)], pick(bytes, 2) == 0);
     let loops = Vec::from_iter((0..1 + pick(bytes, 3)).map(|_| Loop::new(bytes, true)));
     let plain = runtime(BackendKind::Interpreter, |config| config.rewrite = RewriteLevel::Off);
-    let expected = plain.enter(|| train(&loops, meddlings, keeps_ends));
+    let expected = plain.enter(|| train(&loops, meddlings, keeps_ends, Sharded::Nothing));
     let is_rolled_on = |retarget: fn(Target) -> Target| {
         let rolling = runtime(backend, |config| {
             *config = with_target(config.clone(), retarget);
             config.parameter_limit = limit;
             config.kernels = kernels;
+            config.cpu_devices = 2;
         });
-        let actual = rolling.enter(|| train(&loops, meddlings, keeps_ends));
+        let actual = rolling.enter(|| train(&loops, meddlings, keeps_ends, sharded));
         let differs = |(a, b): &(&f64, &f64)| !(0.0..=1e-9).contains(&((*a - *b).abs() / (1.0 + a.abs())));
         assert_eq!(expected.len(), actual.len());
-        assert_eq!(expected.iter().zip(&actual).find(differs), None, "{loops:?} with {meddlings:?}");
+        assert_eq!(
+            expected.iter().zip(&actual).find(differs),
+            None,
+            "{loops:?} with {meddlings:?} and {sharded:?}"
+        );
         let metrics = rolling.metrics();
         assert!(metrics.max_segment_inputs.max(metrics.max_segment_outputs) <= limit, "{metrics}");
         rolling.recompiles().iter().flat_map(|it| &it.loops).any(|note| note.contains("was rolled"))
