@@ -40,7 +40,7 @@ pub fn graphviz(cut: &Cut, title: &str, target: &Target) -> String {
     lines.join("\n") + "\n}\n"
 }
 
-/// The segment's size, and its dearest ops.
+/// The segment's size, and its most expensive ops.
 fn summary(graph: &Graph, target: &Target) -> String {
     let mut work = Flow::new(graph).work;
     let size = format!("{} ops, {} in, {} out", work.len(), graph.parameter_count(), graph.outputs.len());

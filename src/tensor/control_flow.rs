@@ -10,23 +10,24 @@ use crate::types::Type;
 
 type Outcome<T> = Result<T, String>;
 
-/// Whether the op is dearer to compute again than to store.
-fn is_dear(op: &Op) -> bool {
+/// Whether the op costs more to compute again than to store.
+fn is_expensive(op: &Op) -> bool {
     match op {
-        Op::Call(function) if !op.is_tuple() => function.body.iter().any(|(_, node)| is_dear(&node.op)),
+        Op::Call(function) if !op.is_tuple() => function.body.iter().any(|(_, node)| is_expensive(&node.op)),
         op => matches!(op, Op::Dot(_) | Op::Conv(_)),
     }
 }
 
-/// Whether the node detaches one of the results of a dear call, as attention does before it gives them a gradient of its own.
-fn detaches_dear_result(body: &Graph, id: Id) -> bool {
-    fn holds_dear_op(op: &Op) -> bool {
-        is_dear(op) || matches!(op, Op::Call(it) if it.body.iter().any(|(_, node)| holds_dear_op(&node.op)))
+/// Whether the node detaches one of the results of an expensive call, as attention does before it gives them a gradient of its own.
+fn detaches_expensive_result(body: &Graph, id: Id) -> bool {
+    fn holds_expensive_op(op: &Op) -> bool {
+        is_expensive(op)
+            || matches!(op, Op::Call(it) if it.body.iter().any(|(_, node)| holds_expensive_op(&node.op)))
     }
     let operand = |id: Id| body[id].operands[0];
     body[id].op == Op::StopGradient
         && matches!(body[operand(id)].op, Op::Result(..))
-        && holds_dear_op(&body[operand(operand(id))].op)
+        && holds_expensive_op(&body[operand(operand(id))].op)
 }
 
 /// The values of a scan's body that its gradient should not compute again. Its first inputs are its `carries`, and the first
@@ -46,7 +47,8 @@ fn worth_saving(body: &Graph, carries: usize, varying: usize) -> Vec<Id> {
             (node.op.is_update() || matches!(node.op, Op::Reshape(_))) && is_carried[node.operands[0]];
         // Reading it again would take a copy of the whole carry for each iteration.
         let is_part_of_carry = body.reads_a_part(id) && is_carried[node.operands[0]];
-        if is_part_of_carry || (varies[id] && (is_dear(&node.op) || detaches_dear_result(body, id))) {
+        if is_part_of_carry || (varies[id] && (is_expensive(&node.op) || detaches_expensive_result(body, id)))
+        {
             saved.push(id);
         }
     }

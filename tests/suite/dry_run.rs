@@ -96,8 +96,8 @@ fn the_costliest_line_comes_first() {
         let first_line = line!();
         let counts = counts_of(runtime, || {
             let cheap = small.exp();
-            let dear = large.matmul(&large);
-            (cheap, dear)
+            let expensive = large.matmul(&large);
+            (cheap, expensive)
         });
         let lines = Vec::from_iter(counts.lines.iter().map(|it| (it.file, it.line - first_line)));
         assert_eq!(lines, [(file!(), 3), (file!(), 2)]);

@@ -11,7 +11,7 @@ pub struct Form {
     pub hash: Fingerprint,
     /// Each node's, followed by those of its functions.
     pub quantities: Vec<Quantity>,
-    /// Of the little else that may change with the sizes, and that a padded graph depends on.
+    /// Of what else a padded graph depends on: the numbers of its scalars, and whether each window [passes the end](passes_the_end).
     pub(super) rest: Fingerprint,
 }
 

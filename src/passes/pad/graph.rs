@@ -12,6 +12,9 @@ use crate::target::Routine;
 use crate::transform::prune;
 use crate::types::{MAX_ELEMENTS, Number};
 
+/// The arrays between the padded ones then stay within the limit on a shape too.
+const MAX_PADDED_ELEMENTS: u64 = MAX_ELEMENTS >> 8;
+
 pub struct Padded {
     pub graph: Graph,
     pub scalars: Vec<Scalar>,
@@ -72,9 +75,8 @@ impl Walk<'_> {
             let (sizes, setting) = quantities.split_at(node.ty.rank());
             let extents: Extents = sizes.iter().map(|&size| self.extent(size, only_resizes)).collect();
             let setting = setting.first().map_or(Extent::fixed(0), |&it| self.extent(it, false));
-            // The arrays between the padded ones then stay within the limit too.
             let elements = extents.iter().fold(1, |count, it| it.held().max(1).saturating_mul(count));
-            if elements as u64 > MAX_ELEMENTS >> 8 {
+            if elements as u64 > MAX_PADDED_ELEMENTS {
                 return Err(format!("`{}` would be too large", node.op.name()));
             }
             let operands = Vec::from_iter(node.operands.iter().map(|&operand| arrays[operand].clone()));

@@ -50,7 +50,7 @@ pub fn cheapest(terms: &Terms, input: &Graph, classes: &PerNode<Class>, target: 
             class.iter().map(|term| terms.cost(term, &class.data, target)).collect();
     }
     let mut extractor = Extractor { terms, costs, states, undo: FxHashMap::default() };
-    // The first node of each class has only earlier classes as operands. An unused one may be dearer.
+    // The first node of each class has only earlier classes as operands. An unused one may cost more.
     let (mut recorded, needed) = (Vec::new(), input.needed());
     for (id, node) in input.iter().filter(|(id, node)| needed[*id] || matches!(node.op, Op::Input(..))) {
         let term =
@@ -124,9 +124,9 @@ impl<'a> Extractor<'a> {
             if self.state(class).choice.is_some() && self.terms.forms(class).len() > 1 {
                 improved |= self.try_move(&[class], None);
             }
-            // No single reader gains by avoiding a dear value that the others still need.
+            // No single reader gains by avoiding an expensive value that the others still need.
             let State { choice, references, .. } = self.state(class);
-            if choice.is_some() && references > 1 && is_dear(self.chosen(class)) {
+            if choice.is_some() && references > 1 && is_expensive(self.chosen(class)) {
                 let roots = self.roots_above(class, &readers);
                 improved |= roots.len() <= MAX_READERS && self.try_move(&roots, Some(class));
             }
@@ -262,6 +262,6 @@ fn is_sum(term: &Term) -> bool {
     matches!(term.op, Op::Dot(_) | Op::Reduce(..))
 }
 
-fn is_dear(term: &Term) -> bool {
+fn is_expensive(term: &Term) -> bool {
     is_sum(term) || matches!(term.op, Op::Concat(_) | Op::Gather(_))
 }

@@ -1,7 +1,7 @@
 //! Rewrites a segment into a cheaper equal one, by equality saturation. The only user of egg.
 //!
 //! Rules add equal forms to an e-graph, and the extractor then improves the input one move at a time, so the
-//! result is never dearer. Every limit is a count, never a clock: a segment always gives the same program.
+//! result never costs more. Every limit is a count, never a clock: a segment always gives the same program.
 
 #[cfg(feature = "internals")]
 pub mod audit;
