@@ -172,11 +172,16 @@ impl Pipeline<'_> {
     /// A segment that needs too much scratch memory is rewritten before it is split. No rule could match across its parts.
     fn within_scratch(&mut self, segment: &Graph) -> Cut {
         let parts = timed!(self.cut_time, "scratch", for_scratch(segment, self.target));
-        if parts.invocations.len() == 1 || !self.saturates {
+        if parts.invocations.len() == 1 {
             return parts;
         }
-        let (rewritten, _) = timed!(self.rewrite_time, "rewrite", rewrite(segment, self.level, self.target));
+        let (rewritten, _) = self.rewrite(segment);
         timed!(self.cut_time, "scratch", for_scratch(&rewritten, self.target))
+    }
+
+    fn rewrite(&mut self, graph: &Graph) -> (Graph, Report) {
+        let level = if self.saturates { self.level } else { RewriteLevel::Off };
+        timed!(self.rewrite_time, "rewrite", rewrite(graph, level, self.target))
     }
 
     /// What became of the repeats of the steps so far.
@@ -189,7 +194,7 @@ impl Pipeline<'_> {
 
     /// The passes for each new segment. They keep its inputs, scalar numbers and outputs.
     pub fn on_segment(&mut self, graph: &Graph) -> (Graph, Report) {
-        let (graph, report) = timed!(self.rewrite_time, "rewrite", rewrite(graph, self.level, self.target));
+        let (graph, report) = self.rewrite(graph);
         let graph = round_exactly(graph, self.target);
         let mut graph = select_kernels(&store_repeated(&graph, self.target), self.target);
         if self.target.is_bound_by_memory && self.level > RewriteLevel::Off {

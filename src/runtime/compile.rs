@@ -56,7 +56,7 @@ impl Shared {
         let mesh = self.mesh_of(&step)?;
         let mut dependences = Dependences::of(&step);
         let target = if mesh.is_some() { self.target.on_a_mesh() } else { self.target };
-        let (mut cut, loops, padding) = self.run_passes(&target, self.config.rewrite, |passes| {
+        let (mut cut, loops, padding) = self.run_passes(&target, |passes| {
             let padder = Padder { history: &self.caches.sizes, learning, cuts: &self.caches.cuts };
             passes.padder = (self.config.pads() && mesh.is_none()).then_some(padder);
             (passes.on_step(&mut step), passes.repeats(), passes.padding.take())

@@ -11,7 +11,7 @@ use crate::backend::{Executable, Program};
 use crate::hlo::{Partitioning, lower_for, lower_partitioned};
 use crate::ir::{Fingerprint, Graph};
 use crate::passes::pipeline::Pipeline;
-use crate::passes::rewrite::{Report, RewriteLevel};
+use crate::passes::rewrite::Report;
 use crate::passes::segment::Segment;
 use crate::target::Target;
 use crate::types::{Error, Result};
@@ -62,13 +62,12 @@ impl Shared {
     }
 
     fn compile(&self, key: Fingerprint, segment: &Segment, devices: Devices) -> Result<(Compiled, Report)> {
-        let level = if self.config.saturates { self.config.rewrite } else { RewriteLevel::Off };
         let (target, replicas, partitioning) = match devices {
             Devices::AnyOne => (self.target, Vec::new(), None),
             Devices::Replicas(ids) => (self.target, ids.to_vec(), None),
             Devices::Partitions(it) => (self.target.on_a_mesh(), self.device_ids(&it.devices), Some(it)),
         };
-        let (graph, report) = self.run_passes(&target, level, |passes| passes.on_segment(&segment.graph));
+        let (graph, report) = self.run_passes(&target, |passes| passes.on_segment(&segment.graph));
         // On the CPU only a kernel gains by rounding.
         let has_cpu_kernels = target.is_host && !target.kernels.is_empty();
         let target =
@@ -129,10 +128,9 @@ impl Shared {
     pub(super) fn run_passes<'a, R>(
         &self,
         target: &'a Target,
-        level: RewriteLevel,
         passes: impl FnOnce(&mut Pipeline<'a>) -> R,
     ) -> R {
-        let mut pipeline = Pipeline::new(target, level);
+        let mut pipeline = Pipeline::new(target, self.config.rewrite);
         pipeline.saturates = self.config.saturates;
         let result = passes(&mut pipeline);
         let mut metrics = self.metrics.lock();
