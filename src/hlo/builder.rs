@@ -127,13 +127,13 @@ impl Builder {
         })
     }
 
-    /// `corner` has a start for each axis, and `ty` gives the slice's sizes.
     /// The start on every axis, which HLO asks for, from the one on `axis`.
     pub fn corner(&mut self, start: Value, index: &Type, axis: usize, rank: usize) -> Vec<Value> {
         let zero = self.constant(Number::Int(0), index);
         (0..rank).map(|it| if it == axis { start } else { zero }).collect()
     }
 
+    /// `corner` has a start for each axis, and `ty` gives the slice's sizes.
     pub fn dynamic_slice(&mut self, x: Value, corner: &[Value], ty: &Type) -> Value {
         self.emit_with("dynamic-slice", ty, &[&[x], corner].concat(), |slice| {
             slice.dynamic_slice_sizes = int64s(ty.shape.iter().copied());

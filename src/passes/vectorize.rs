@@ -26,6 +26,9 @@ pub fn store_split<'a>(body: &'a Graph, target: &Target) -> Cow<'a, Graph> {
 /// Stores a small array that repeats its elements along its last axis, such as a group norm's statistics, before it is broadcast.
 /// The large loop would have to divide each index.
 pub fn store_repeated<'a>(graph: &'a Graph, target: &Target) -> Cow<'a, Graph> {
+    if !target.is_host {
+        return Cow::Borrowed(graph);
+    }
     // Whether neighbours along the last axis come from one element, by way of ops that fuse.
     let mut repeats = graph.per_node(false);
     for (id, node) in graph.iter() {
@@ -41,7 +44,7 @@ pub fn store_repeated<'a>(graph: &'a Graph, target: &Target) -> Cow<'a, Graph> {
         let keeps_last_axis = axes.iter().any(|axis| axis + 1 == node.ty.rank());
         keeps_last_axis && repeats[node.operands[0]] && node.ty.bytes() >= target.min_fused_bytes
     };
-    if !target.is_host || !graph.iter().any(|(id, _)| is_slow(id)) {
+    if !graph.iter().any(|(id, _)| is_slow(id)) {
         return Cow::Borrowed(graph);
     }
     let mut stored = FxHashMap::default();

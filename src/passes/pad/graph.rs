@@ -49,7 +49,8 @@ struct Walk<'a> {
 impl Walk<'_> {
     /// That of the next quantity. With `only_resizes`, the padding counts as true elements.
     fn extent(&mut self, quantity: Quantity, only_resizes: bool) -> Extent {
-        let (number, bucket) = (self.next, self.buckets[self.next]);
+        let number = self.next;
+        let bucket = self.buckets[number];
         self.next += 1;
         let size = quantity.size().unwrap_or(0);
         match bucket {

@@ -2,7 +2,7 @@
 
 use super::super::matrix::Address;
 use super::super::pool::{Pool, part, parts_for};
-use super::slide::{Slide, combinations, meet_padding};
+use super::slide::{Slide, combinations, dot, is_inside, meet_padding};
 use crate::target::kernel::Grid;
 
 /// Copying an element takes about as long as this many multiplications.
@@ -30,10 +30,7 @@ impl Image {
             return Image { start, strides: grid.strides, _copy: Vec::new() };
         }
         let places = slides.each_mut().map(Slide::unfold);
-        let pixel = |index: [isize; 3]| {
-            let is_inside = (0..3).all(|axis| (0..slides[axis].size).contains(&index[axis]));
-            is_inside.then(|| (0..3).map(|axis| index[axis] * grid.strides[axis + 1]).sum::<isize>())
-        };
+        let pixel = |index: [isize; 3]| is_inside(slides, index).then(|| dot(index, &grid.strides[1..]));
         let pixels = Vec::from_iter(combinations(places.each_ref().map(Vec::as_slice)).map(pixel));
 
         let [outer, inner] = if has_dense_batch(grid) { [4, 0] } else { [0, 4] };

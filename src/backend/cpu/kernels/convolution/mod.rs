@@ -6,7 +6,7 @@ mod slide;
 use std::ops::Range;
 
 use image::{Image, has_dense_batch};
-use slide::{Point, Slide, combinations, meet_padding, positions, taps};
+use slide::{Point, Slide, combinations, dot, is_inside, meet_padding, positions, taps};
 
 use super::matrix::{Address, Indirect, Left, Matrix, Scattered};
 use super::multiply::{Runs, sum_of_products};
@@ -51,10 +51,6 @@ pub unsafe fn convolution(pool: &dyn Pool, conv: &Convolution, [image, kernel, r
     }
 }
 
-fn dot(index: [isize; 3], strides: &[isize]) -> isize {
-    index.iter().zip(strides).map(|(index, stride)| index * stride).sum()
-}
-
 impl Offsets {
     /// Of each of `points`, given the strides of the spatial axes.
     fn of_points(points: impl Iterator<Item = [Point; 3]>, image: &[isize], own: &[isize]) -> Offsets {
@@ -80,7 +76,8 @@ impl Offsets {
             let mut sums = Vec::with_capacity(range.len());
             while sums.len() < range.len() {
                 let next = range.start + sums.len();
-                let (start, rest) = (outer[next / inner.len()], &inner[next % inner.len()..]);
+                let start = outer[next / inner.len()];
+                let rest = &inner[next % inner.len()..];
                 sums.extend(rest.iter().take(range.end - next).map(|offset| start + offset));
             }
             sums
@@ -208,8 +205,7 @@ impl Job<'_> {
                         let offset = entry * image.strides[0]
                             + dot(index, &image.strides[1..])
                             + channel * image.strides[4];
-                        let is_inside = (0..3).all(|axis| (0..slides[axis].size).contains(&index[axis]));
-                        is_inside.then(|| *self.image.at(offset).0 * weight(term))
+                        is_inside(slides, index).then(|| *self.image.at(offset).0 * weight(term))
                     };
                     let add = |sum: f64, term: f32| Some(sum + f64::from(term)).filter(|sum| !sum.is_nan());
                     *sum = terms().filter_map(product).try_fold(0.0, add).map_or(f32::NAN, |sum| sum as f32);

@@ -72,6 +72,15 @@ pub fn meet_padding(slides: &[Slide; 3]) -> bool {
     slides.iter().all(|slide| !slide.taps.is_empty()) && slides.iter().any(passes_an_end)
 }
 
+pub fn dot(index: [isize; 3], strides: &[isize]) -> isize {
+    index.iter().zip(strides).map(|(index, stride)| index * stride).sum()
+}
+
+/// Whether the index is of the image, and not of its padding.
+pub fn is_inside(slides: &[Slide; 3], index: [isize; 3]) -> bool {
+    (0..3).all(|axis| (0..slides[axis].size).contains(&index[axis]))
+}
+
 /// In row-major order.
 pub fn combinations<T: Clone>([a, b, c]: [&[T]; 3]) -> impl Iterator<Item = [T; 3]> {
     a.iter().flat_map(move |i| b.iter().flat_map(move |j| c.iter().map(move |k| [i, j, k].map(T::clone))))
