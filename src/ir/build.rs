@@ -137,6 +137,9 @@ impl Function {
     /// The name of a scan's body whose iterations are independent, but for the totals that they add to, and are all to run at once.
     pub const MAP: &str = "map";
 
+    /// The name of a function of `(x, positions, rows)`, which gives `x` with those rows at those positions. The last for a position stays.
+    pub const PUT_ROWS: &str = "put_rows";
+
     /// The name of a function that XLA must not inline, so that nothing fuses across its calls.
     pub const UNFUSED: &str = "unfused";
 

@@ -1,10 +1,10 @@
 //! Many devices, threads and processes.
 //!
 //! [`spawn`] runs a closure on several devices at once, each on a thread of its own. Those are its *ranks*,
-//! numbered from 0, and together its *world*. They may be independent jobs, or work together through the
+//! numbered from 0, and together its *world*. They work together through the
 //! collectives of a [`Group`]. A rank is not a device's index, and the world's size is not [`device_count`]:
 //! `spawn([4, 6], ..)` has ranks 0 and 1 on any machine that has those devices. A [`Mesh`] instead spreads one thread's
-//! tensors over several devices.
+//! tensors over several devices, and [`jobs`] runs many independent ones as a batch.
 //!
 //! ```
 //! use markstep::parallel::{ReduceOp, spawn};
@@ -25,11 +25,13 @@
 
 mod bucket;
 mod group;
+mod jobs;
 mod mesh;
 mod publish;
 mod spawn;
 
 pub use group::{Group, ReduceOp, world};
+pub use jobs::{Jobs, JobsProgress, jobs};
 pub use mesh::{Mesh, unshard};
 pub use publish::{Published, Version};
 pub use spawn::{JobError, spawn};

@@ -13,7 +13,7 @@ use crate::trace::{context, finish_step};
 use crate::types::{Error, Result};
 
 /// That of a main thread on Linux, so that code which runs there runs on a rank.
-const STACK_BYTES: usize = 8 << 20;
+pub(super) const STACK_BYTES: usize = 8 << 20;
 
 /// Whatever a job fails with. `?` converts any error to it.
 pub type JobError = Box<dyn std::error::Error + Send + Sync>;
@@ -90,7 +90,7 @@ pub(super) fn checked(
     if listed.is_empty() { Err(Error::Device(format!("{user} needs at least one"))) } else { Ok(listed) }
 }
 
-fn panic_text(panic: &(dyn Any + Send)) -> &str {
+pub(super) fn panic_text(panic: &(dyn Any + Send)) -> &str {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("with no message")
 }

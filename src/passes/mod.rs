@@ -9,6 +9,7 @@ mod flow;
 mod fusion;
 pub mod hoist;
 pub mod in_place;
+pub mod members;
 mod outline;
 pub mod pad;
 pub mod picture;

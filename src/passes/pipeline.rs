@@ -24,7 +24,7 @@ use super::tile::tile;
 use super::vectorize::{store_repeated, store_split};
 use crate::ir::{Function, Graph, Op};
 use crate::target::{Routine, Target};
-use crate::transform::prune;
+use crate::transform::{Legend, prune};
 
 /// What a cut depends on, beside the graph.
 #[derive(Hash)]
@@ -77,14 +77,8 @@ impl Pipeline<'_> {
 
     /// The passes for each new step. It is left inlined, which is how reports show it.
     pub fn on_step(&mut self, step: &mut Step) -> Cut {
-        let keeps = |function: &Function| {
-            function.dequantizes.is_some()
-                || Routine::named(&function.name).is_some()
-                || is_claimed(function, self.target)
-        };
         let own_outputs = step.graph.outputs.len();
-        let legends = timed!(self.rewrite_time, "checks", step.lower_checks());
-        timed!(self.rewrite_time, "inline", step.inline(&keeps));
+        let legends = self.lower_calls(step);
         let form =
             timed!(self.rewrite_time, "form", self.padder.map(|_| Form::of(&step.graph, step.weights)));
         let rolled = timed!(self.cut_time, "roll", self.roll(step, form.as_ref()));
@@ -104,6 +98,18 @@ impl Pipeline<'_> {
             rolled.layout.connect(&mut cut);
         }
         Cut { legends, ..cut }
+    }
+
+    /// Lowers the step's checks and inlines its calls. Gives the legend of each report.
+    pub fn lower_calls(&mut self, step: &mut Step) -> Vec<Legend> {
+        let keeps = |function: &Function| {
+            function.dequantizes.is_some()
+                || Routine::named(&function.name).is_some()
+                || is_claimed(function, self.target)
+        };
+        let legends = timed!(self.rewrite_time, "checks", step.lower_checks());
+        timed!(self.rewrite_time, "inline", step.inline(&keeps));
+        legends
     }
 
     fn roll(&mut self, step: &Step, form: Option<&Form>) -> Option<Rolled> {

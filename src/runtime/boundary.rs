@@ -93,7 +93,7 @@ impl Runtime {
     }
 
     /// Copies the rows of a `ty` into the corner of a `padded`. Those that the host has go up together.
-    fn stacked(&self, rows: &[Buffer], ty: &Type, padded: &Type) -> Result<Buffer> {
+    pub(super) fn stacked(&self, rows: &[Buffer], ty: &Type, padded: &Type) -> Result<Buffer> {
         let device = rows[0].device();
         let row_type = ty.row();
         let mut near = None;

@@ -112,7 +112,7 @@ impl Buffer {
     }
 
     /// The same for all the handles to one array.
-    pub(super) fn address(&self) -> usize {
+    pub fn address(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
 

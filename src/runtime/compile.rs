@@ -63,11 +63,7 @@ impl Shared {
         });
         let (lease, padding) =
             padding.map_or_else(Default::default, |Decision { lease, outcome }| (lease, outcome));
-        dependences.legends = std::mem::take(&mut cut.legends);
-        if self.config.dry_run.is_some() {
-            // A report of zeros would say that every check has failed.
-            dependences.legends.iter_mut().for_each(Vec::clear);
-        }
+        dependences.set_legends(std::mem::take(&mut cut.legends), self.config.dry_run.is_some());
         self.check_sizes(&step, &cut)?;
         let key = step.graph.fingerprint();
         self.dump(key, "step.ir", || step.graph.to_string().into())?;

@@ -8,8 +8,8 @@ use super::buffer::Slots;
 use super::in_flight::Queued;
 use super::plan::{Compiled, Packs, Plan, Runnable};
 use super::rows::Source;
-use super::verdict::{Evidence, Verdict};
-use super::{Buffer, Inputs, Output, Place, Rows, Runtime};
+use super::verdict::{Dependences, Evidence, Verdict};
+use super::{Buffer, Inputs, Output, Place, RowOf, Rows, Runtime};
 use crate::backend::{Argument, Launched};
 use crate::ir::{Collective, Id, Op};
 use crate::passes::segment::{Invocation, Slot, Use};
@@ -30,32 +30,57 @@ pub struct Outputs {
     pub verdict: Option<Arc<Verdict>>,
     /// `None` if they are spread over a mesh.
     pub place: Option<Place>,
-    plan: Arc<Plan>,
-    slots: Slots,
+    pub(super) dependences: Arc<Dependences>,
+    pub(super) origin: Origin,
+}
+
+pub(super) enum Origin {
+    Plan(Arc<Plan>, Slots),
+    /// One row of a batch of jobs.
+    Member { columns: Arc<[Column]>, row: usize },
+}
+
+/// One output of all the members of a batch.
+pub(super) enum Column {
+    Shared(Buffer),
+    /// Its number among the [`Rows`].
+    Stack(u32),
+}
+
+impl Column {
+    pub fn at(&self, row: usize) -> Output {
+        match self {
+            Column::Shared(buffer) => Output::Whole(buffer.clone()),
+            &Column::Stack(stack) => Output::Row(RowOf { stack, index: row as u32 }),
+        }
+    }
 }
 
 impl Outputs {
     #[inline]
     pub fn take(&mut self, number: usize) -> Output {
-        match self.plan.output_rows.of_output[number] {
-            Source::Row(row) => Output::Row(row),
-            Source::Slot { is_last_use } => Output::Whole(
-                self.slots.take(&Use { slot: self.plan.cut.outputs[number], last: is_last_use }),
-            ),
+        match &mut self.origin {
+            Origin::Plan(plan, slots) => match plan.output_rows.of_output[number] {
+                Source::Row(row) => Output::Row(row),
+                Source::Slot { is_last_use } => {
+                    Output::Whole(slots.take(&Use { slot: plan.cut.outputs[number], last: is_last_use }))
+                }
+            },
+            Origin::Member { columns, row } => columns[number].at(*row),
         }
     }
 
     /// What the verdict calls the output.
     #[inline]
     pub fn value(&self, number: usize) -> Id {
-        self.plan.dependences.outputs[number]
+        self.dependences.outputs[number]
     }
 }
 
 pub struct Execution {
     pub(super) runtime: Runtime,
     pub(super) plan: Arc<Plan>,
-    device: usize,
+    pub(super) device: usize,
     pub(super) scalars: Vec<u64>,
     pub(super) slots: Slots,
     packs: Packs,
@@ -138,16 +163,16 @@ impl Execution {
         self.next += 1;
     }
 
-    /// The outputs of a plan with no collective, all queued by this thread.
-    pub fn run_alone(mut self) -> Result<Vec<Buffer>> {
+    /// The outputs of a plan with no collective, all queued by this thread, and what has been launched.
+    pub fn run_alone(mut self) -> Result<(Vec<Buffer>, Queued)> {
         assert!(self.run()?.is_none(), "a collective needs its other members");
         let count = self.plan.dependences.outputs.len();
-        let (mut outputs, _) = self.finish();
-        let buffer = |number| match outputs.take(number) {
-            Output::Whole(buffer) => buffer,
-            Output::Row(row) => outputs.rows.take(row),
+        let (mut outputs, queued) = self.finish();
+        let buffer = |number| {
+            let output = outputs.take(number);
+            outputs.rows.buffer(output)
         };
-        Ok((0..count).map(buffer).collect())
+        Ok(((0..count).map(buffer).collect(), queued))
     }
 
     /// Once all is queued: gives the step's outputs, and what has been launched.
@@ -156,9 +181,9 @@ impl Execution {
         self.gather_reports();
         let place = self.plan.mesh.is_none().then(|| self.runtime.place(self.device));
         let Execution { plan, device, slots, mut queued, evidence, .. } = self;
-        let verdict = evidence.into_verdict(queued.last().map(|(_, launch)| launch.clone()));
-        queued.extend(verdict.clone().map(|verdict| (device, verdict as _)));
-        (Outputs { rows, verdict, place, plan, slots }, queued)
+        let verdict = evidence.into_verdict(device, &mut queued);
+        let dependences = plan.dependences.clone();
+        (Outputs { rows, verdict, place, dependences, origin: Origin::Plan(plan, slots) }, queued)
     }
 
     /// The slot of each report.

@@ -29,6 +29,14 @@ impl Rows {
         self.0[row.stack as usize].take_over(row.index as usize)
     }
 
+    /// The output as a buffer, whether or not it is a row.
+    pub fn buffer(&self, output: Output) -> Buffer {
+        match output {
+            Output::Whole(buffer) => buffer,
+            Output::Row(row) => self.take(row),
+        }
+    }
+
     pub fn release_all(&self, rows: &[RowOf]) {
         if rows.len() <= self.0.len() {
             for &RowOf { stack, index } in rows {

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::Buffer;
+use super::{Buffer, Queued};
 use crate::backend::Completion;
 use crate::ir::{EntityRef, Id};
 use crate::passes::step::Step;
@@ -48,6 +48,14 @@ impl Dependences {
             new.loops.extend((node.op.is_tuple() && node.op.may_never_end()).then_some(id));
         }
         new
+    }
+
+    pub fn set_legends(&mut self, legends: Vec<Legend>, is_dry_run: bool) {
+        self.legends = legends;
+        if is_dry_run {
+            // A report of zeros would say that every check has failed.
+            self.legends.iter_mut().for_each(Vec::clear);
+        }
     }
 
     /// Gives each node the error of an operand, if one has any.
@@ -120,8 +128,8 @@ impl Evidence {
         outcome(self.dependences.loops.iter().find_map(|id| faults.get(id)))
     }
 
-    /// `None` if nothing is in doubt. `last_launch` tells when reaching the verdict would not wait.
-    pub(super) fn into_verdict(self, last_launch: Option<Arc<dyn Completion>>) -> Option<Arc<Verdict>> {
+    /// `None` if nothing is in doubt. The verdict joins what the step has `queued` on `device`.
+    pub(super) fn into_verdict(self, device: usize, queued: &mut Queued) -> Option<Arc<Verdict>> {
         if self.reports.is_empty() && self.earlier.is_empty() {
             return None;
         }
@@ -131,7 +139,10 @@ impl Evidence {
                 older.faults();
             }
         }
-        Some(Arc::new(Verdict { evidence: Mutex::new(Some(self)), faults: OnceLock::new(), last_launch }))
+        let last_launch = queued.last().map(|(_, launch)| launch.clone());
+        let verdict = Arc::new(Verdict { evidence: Mutex::new(Some(self)), faults: OnceLock::new(), last_launch });
+        queued.push((device, verdict.clone()));
+        Some(verdict)
     }
 
     fn open_verdicts(&self) -> Vec<Arc<Verdict>> {
@@ -182,6 +193,7 @@ pub struct Verdict {
     /// Given up once the faults are known, so that a verdict keeps no older one alive.
     evidence: Mutex<Option<Evidence>>,
     faults: OnceLock<Faults>,
+    /// It tells when reaching the verdict would not wait.
     last_launch: Option<Arc<dyn Completion>>,
 }
 

@@ -27,7 +27,14 @@ mod sealed {
 }
 use sealed::Choice;
 
-/// What [`Tensor::i`] takes for one axis: an [`Int`], a range of them, or an integer tensor.
+impl Choice<'_> {
+    /// How many axes it takes.
+    fn axes(&self) -> usize {
+        if let Choice::Listed(tensor) = self { tensor.indexed_axes() } else { 1 }
+    }
+}
+
+/// What [`Tensor::i`] takes for one axis: an [`Int`], a range of them, an integer tensor or a mask.
 pub trait Index: sealed::Index {}
 impl<T: sealed::Index> Index for T {}
 
@@ -87,40 +94,51 @@ tuples!((A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4
 impl Tensor {
     /// Indexes as Python does: `x.i((.., -1))` is `x[:, -1]`, and `x.i(&rows)` is `x[rows]`.
     ///
-    /// An integer removes its axis, and panics if it is out of range. A range is clipped to the axis. At most
-    /// one index may be a tensor; its axes take the place of the one that it indexes, and an entry out of range
-    /// is an [`Error::Data`](crate::Error::Data).
+    /// An integer removes its axis, and panics if it is out of range. A range is clipped to the axis.
+    ///
+    /// Integer tensors broadcast together, and their axes take the place of those that they index. If those are not neighbours, they come
+    /// first. An entry out of range is an [`Error::Data`](crate::Error::Data). A `bool` tensor is a mask for as many axes as it has, and
+    /// stands for the positions where it holds. It waits for their count, as [`nonzero`](Tensor::nonzero) does.
+    ///
+    /// ```
+    /// # use markstep::Tensor;
+    /// let x = Tensor::new([[1, 2], [3, 4], [5, 6]]);
+    /// assert_eq!(x.i(&x.gt(4)).to_vec::<i32>()?, [5, 6]);
+    /// assert_eq!(x.i((&Tensor::new([0, 2]), &Tensor::new([1, 0]))).to_vec::<i32>()?, [2, 5]);
+    /// # Ok::<(), markstep::Error>(())
+    /// ```
     #[track_caller]
     pub fn i(&self, indices: impl Indices) -> Tensor {
         let choices = indices.choices();
-        let count = choices.len();
-        assert!(count <= self.rank(), "index: {count} indices are too many for {}", self.ty());
-        let tensors = choices.iter().filter(|choice| matches!(choice, Choice::Listed(_))).count();
-        assert!(tensors <= 1, "index: at most one index may be a tensor; use gather for pairs of positions");
+        let mut axis: usize = choices.iter().map(Choice::axes).sum();
+        assert!(axis <= self.rank(), "index: {axis} indices are too many for {}", self.ty());
         let mut x = Cow::Borrowed(self);
-        for (axis, choice) in choices.iter().enumerate().rev() {
-            let size = self.shape()[axis];
-            x = Cow::Owned(match *choice {
+        // Each with the axis that it starts at, once the integers have removed theirs.
+        let mut listed = Vec::new();
+        for choice in choices.iter().rev() {
+            axis -= choice.axes();
+            match *choice {
                 Choice::One(position) => {
-                    let Some(position) = wrap(position, size) else {
+                    let Some(position) = wrap(position, self.shape()[axis]) else {
                         panic!("index: {position} is out of range for axis {axis} of {}", self.ty());
                     };
-                    x.at(axis, position)
+                    x = Cow::Owned(x.at(axis, position));
+                    for (later, _) in &mut listed {
+                        *later -= 1;
+                    }
                 }
                 Choice::Range(start, end) => {
+                    let size = self.shape()[axis];
                     let clip = |bound: i64| {
                         (if bound < 0 { bound + size as i64 } else { bound }).clamp(0, size as i64) as usize
                     };
-                    x.window(axis, clip(start), end.map_or(size, clip).saturating_sub(clip(start)))
+                    let len = end.map_or(size, clip).saturating_sub(clip(start));
+                    x = Cow::Owned(x.window(axis, clip(start), len));
                 }
-                Choice::Listed(listed) => {
-                    let listed =
-                        listed.as_indices("index").checked("index", Requirement::SignedIndex { size });
-                    x.gathered(axis, 0, &listed.counted_from_the_start(size))
-                }
-            });
+                Choice::Listed(tensor) => listed.insert(0, (axis, tensor)),
+            }
         }
-        x.into_owned()
+        if listed.is_empty() { x.into_owned() } else { x.at_places(&listed) }
     }
 
     /// What lies at a position along `axis`, without that axis.

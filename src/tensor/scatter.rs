@@ -1,12 +1,10 @@
 //! Writing at positions that a tensor gives.
 
-use std::borrow::Borrow;
-
-use super::operand::{Value, broadcast_shapes};
+use super::operand::Value;
 use super::{Autocast, Int, Operand, Order, Tensor, lit, require};
-use crate::ir::{Indexing, Op, Reduction, Requirement};
+use crate::ir::{Indexing, Op, Reduction};
 use crate::trace;
-use crate::types::{Axes, DType, Shape, Type};
+use crate::types::{DType, Shape, Type};
 
 /// How [`Tensor::scatter_reduce`] combines the values that meet at one place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,61 +111,8 @@ impl Tensor {
         Tensor::apply(Op::ScatterAdd(Indexing { axis, batch: 0 }), &[self, indices, source])
     }
 
-    /// Python's `x[a, b] = values`, or with `accumulate` a sum, for integer tensors that index the first axes and broadcast
-    /// together. Negative entries count from the end. Repeated places are as for [`scatter`](Tensor::scatter).
-    #[track_caller]
-    pub fn index_put(
-        &self,
-        indices: impl IntoIterator<Item = impl Borrow<Tensor>>,
-        values: impl Operand,
-        accumulate: bool,
-    ) -> Tensor {
-        if let Value::Tensor(values) = values.value()
-            && let Some([x, values]) = Autocast::Widest.cast([self, values])
-        {
-            return x.index_put(indices, &values, accumulate);
-        }
-        let mut places = Tensor::constant(0.0, Type::scalar(DType::I64));
-        let mut count = 0;
-        for index in indices {
-            let index = index.borrow().as_indices("index_put");
-            require!(count < self.rank(), [self], "index_put: needs an axis for each index");
-            let fits = broadcast_shapes(places.shape(), index.shape()).is_some();
-            require!(fits, [places, index], "index_put: the indices must broadcast together");
-            let size = self.shape()[count];
-            let index =
-                index.checked("index_put", Requirement::SignedIndex { size }).counted_from_the_start(size);
-            places = places * lit(size as f64) + index;
-            count += 1;
-        }
-        let values = match values.value() {
-            Value::Tensor(values) => values.cast(self.dtype()),
-            number => self.number("index_put", number),
-        };
-        let shape = [places.shape(), &self.shape()[count..]].concat();
-        require!(values.broadcasts_to(&shape), [values], "index_put: the values must broadcast to {shape:?}");
-        if places.numel() == 0 || self.shape()[count..].contains(&0) {
-            return self.clone();
-        }
-        let rows = self.with_axes_resized(0..count, &[self.shape()[..count].iter().product()]);
-        let values = values.broadcast_to(&shape).with_axes_resized(0..places.rank(), &[places.numel()]);
-        let places = places.reshaped(&[places.numel()]);
-        let written = if accumulate {
-            let dtype = if self.dtype() == DType::Bool { DType::I64 } else { self.dtype() };
-            rows.cast(dtype).added_at(0, &places, &values.cast(dtype)).cast(self.dtype())
-        } else if places.numel() == 1 {
-            // This touches only that row, as a loop that fills an array needs.
-            Tensor::apply(Op::DynamicUpdate(0), &[&rows, &values, &places.reshaped(&[])])
-        } else {
-            let writers = Tensor::arange(rows.size(0)).last_writers(&places);
-            let is_kept = writers.lt(lit(0)).spread(Axes::from([0]).complement(rows.rank()), rows.shape());
-            is_kept.if_else(&rows, values.gathered(0, 0, &writers))
-        };
-        written.reshaped(self.shape())
-    }
-
     /// For each of `0..len`, how often this vector holds it, as an `i64`; or the sum of the `weights` at those positions, in `f64`
-    /// unless they are floats. PyTorch takes the length from the data, which a shape cannot depend on here.
+    /// unless they are floats. PyTorch reads the length from the data.
     #[track_caller]
     pub fn bincount(&self, weights: Option<&Tensor>, len: usize) -> Tensor {
         let indices = self.indices_below("bincount", len);
@@ -223,7 +168,7 @@ impl Tensor {
 
     /// For each place in this tensor's rows, the last of `positions` that names it, or -1.
     #[track_caller]
-    fn last_writers(&self, positions: &Tensor) -> Tensor {
+    pub(super) fn last_writers(&self, positions: &Tensor) -> Tensor {
         let none = Tensor::constant(-1.0, self.ty().with_dtype(DType::I64));
         none.scattered(Op::ScatterMax, positions, &Tensor::iota(self.rank() - 1, positions.shape()))
     }

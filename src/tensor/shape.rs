@@ -118,16 +118,9 @@ impl Tensor {
         tiled
     }
 
-    /// Repeats each element `count` times along `axis`.
-    #[track_caller]
-    pub fn repeat_interleave(&self, count: usize, axis: impl Int) -> Tensor {
-        let axis = self.axis("repeat_interleave", axis);
-        self.repeat_along(axis, axis + 1, count)
-    }
-
     /// Broadcasts along a new axis at `position`, next to `axis`, and merges the two.
     #[track_caller]
-    fn repeat_along(&self, axis: usize, position: usize, count: usize) -> Tensor {
+    pub(super) fn repeat_along(&self, axis: usize, position: usize, count: usize) -> Tensor {
         if count == 1 {
             return self.clone();
         }

@@ -5,17 +5,21 @@
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 use super::collectives::Collectives;
 use super::generator::{Draws, Generator};
 use super::kinds::Kinds;
+use super::meeting::Attendance;
 use super::recorder::Recorder;
+use super::results::Stored;
 use crate::distributed::Rank;
 use crate::ir::Fingerprint;
 use crate::passes::pad::{Declaration, Lease, Variations};
 use crate::runtime::{InFlight, Recompile, Runtime};
-use crate::types::DType;
+use crate::types::{DType, Literal};
 
 #[derive(Default)]
 pub struct Context {
@@ -23,6 +27,8 @@ pub struct Context {
     pub runtime: Option<Runtime>,
     pub device: usize,
     pub rank: Option<Rank>,
+    /// Only while the thread runs a job.
+    pub(super) job: Option<Attendance>,
     /// Seeded on first use.
     pub generator: Option<Generator>,
     pub draws: Option<Draws>,
@@ -38,6 +44,8 @@ pub struct Context {
     pub(super) probe: Option<Probe>,
     /// From a checkpoint, until the next step.
     pub(super) resumed: Option<Variations>,
+    /// The arrays that the host made its last mask of, and their values.
+    pub(super) mask_operands: Vec<(Weak<Mutex<Stored>>, Arc<Literal>)>,
     will_be_emptied: bool,
 }
 

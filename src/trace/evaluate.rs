@@ -13,7 +13,7 @@ use super::node::{PartId, Reference};
 use super::promise::Promise;
 use super::recorder::PendingNode;
 use super::snapshot::Snapshot;
-use super::{Handle, context, plan_for, refuse_in_a_body, stored};
+use super::{Handle, context, jobs, plan_for, refuse_in_a_body, stored};
 use crate::distributed::{self, Rank, Request};
 use crate::runtime::{Execution, Runtime, Trigger};
 use crate::types::{Literal, Result};
@@ -150,7 +150,14 @@ fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()
         return Ok(());
     }
     let device = runtime.check_device(context::device())?;
-    let plan = plan_for(runtime, snapshot.key(), trigger, || snapshot.to_step())?;
+    let key = snapshot.key();
+    if requests.is_empty() {
+        match jobs::offer(snapshot, key, runtime.place(device), trigger)? {
+            Some(declined) => snapshot = declined,
+            None => return Ok(()),
+        }
+    }
+    let plan = plan_for(runtime, key, trigger, || snapshot.to_step())?;
     let mut evidence = plan.blank_evidence();
     evidence.sites = std::mem::take(&mut snapshot.check_sites);
     let inputs = Gatherer { snapshot: &snapshot, plan: &plan, runtime, device }.gather(&mut evidence)?;
@@ -162,7 +169,8 @@ fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()
     // This frees the recorded ops, and with them the last other handle to each donatable input.
     drop(snapshot);
     let execution = advance(execution, &requests, &promise).inspect_err(|error| promise.fail(error))?;
-    let queued = promise.keep(execution);
+    let (outputs, queued) = execution.finish();
+    promise.keep(outputs);
     context::with(|context| context.in_flight.add(queued));
     Ok(())
 }

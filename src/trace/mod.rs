@@ -14,11 +14,14 @@ mod frame;
 mod generator;
 mod handle;
 mod inputs;
+pub mod jobs;
 mod kind;
 mod kind_use;
 mod kinds;
+mod meeting;
 pub mod memo;
 mod node;
+mod on_host;
 mod parts;
 mod plans;
 mod precompile;
@@ -42,11 +45,12 @@ pub use handle::{ExtraHandles, Handle, List};
 pub use kind::Kind;
 pub use kinds::Signature;
 pub use node::{QuickGuard, QuickLock};
+pub use on_host::read_mask;
 pub use plans::{assert_no_recompile, plan_for, resume_variations, variations};
 pub use precompile::precompile;
 pub use record::{
     KindSource, attribute_to_caller, attribute_to_maker, checked, collective, deferred,
-    discard_collectives_on_panic, filled, host, placed, placeholder, record, record_op, record_results,
+    discard_collectives_on_panic, failed, filled, host, placed, placeholder, record, record_op, record_results,
     scalar,
 };
 pub use recorder::Frame;

@@ -7,7 +7,7 @@ use super::Handle;
 use super::cursor::LogCursor;
 use super::progress::Progress;
 use super::results::NodeValues;
-use crate::runtime::{Execution, Outputs, Queued};
+use crate::runtime::Outputs;
 use crate::types::Error;
 
 /// What a step stores.
@@ -51,11 +51,9 @@ impl Promise {
         Promise { outputs, progress }
     }
 
-    /// Gives each output its value, and returns what the execution has left running.
-    pub fn keep(&mut self, execution: Execution) -> Queued {
-        let (mut outputs, queued) = execution.finish();
+    /// Gives each output its value.
+    pub fn keep(&mut self, mut outputs: Outputs) {
         self.settle(Ok(&mut outputs));
-        queued
     }
 
     pub fn fail(&mut self, error: &Error) {

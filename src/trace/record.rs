@@ -131,6 +131,12 @@ pub fn filled(bits: u64, ty: Type) -> Handle {
     data(input_kind(ty), Stored::Filled(bits))
 }
 
+/// Whatever reads or uses it gets the error.
+#[track_caller]
+pub fn failed(error: Error, ty: Type) -> Handle {
+    data(input_kind(ty), Stored::Failed(error.into()))
+}
+
 /// The value of an array that is not pending. It goes through the host when it is needed, so no device gets more than its shard.
 #[track_caller]
 pub fn placed(source: &Handle, sharding: Option<Arc<Sharding>>) -> Handle {

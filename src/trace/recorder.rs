@@ -20,7 +20,7 @@ const FIRST_SWEEP: usize = 1 << 10;
 #[derive(Default)]
 pub struct Frame {
     pub(super) id: u64,
-    pub(super) transform: &'static str,
+    pub transform: &'static str,
     /// Whether every line that records the same op will use this one body.
     pub is_shared: bool,
     pub collectives: Vec<Handle>,

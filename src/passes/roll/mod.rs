@@ -13,6 +13,7 @@ mod rebuild;
 mod stacks;
 mod trials;
 
+pub(super) use memory::peak_bytes;
 use std::cmp::Reverse;
 use std::sync::Arc;
 

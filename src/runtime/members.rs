@@ -1,0 +1,119 @@
+//! The inputs and outputs of a step that several jobs take together. Each job's tensors are rows of [stacks](super::stacks), which stay
+//! in place from step to step while some of their rows are idle.
+
+use std::sync::Arc;
+
+use super::executor::{Column, Origin};
+use super::stacks::Row;
+use super::verdict::Dependences;
+use super::{Buffer, Evidence, Execution, Outputs, Queued, Rows, Runtime};
+use crate::passes::step::Step;
+use crate::types::{Result, Type};
+
+/// Where a buffer lies, if it is a row.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    /// Tells its stack from any other.
+    pub stack: usize,
+    pub capacity: usize,
+    pub row: usize,
+}
+
+impl Buffer {
+    pub fn seat(&self) -> Option<Seat> {
+        let Row { stack, index } = Row::of(self)?;
+        Some(Seat { stack: Arc::as_ptr(stack).addr(), capacity: stack.ty.shape[0], row: *index })
+    }
+}
+
+/// What a batch gave.
+pub struct BatchOutputs {
+    runtime: Runtime,
+    device: usize,
+    rows: Rows,
+    /// The members' own outputs, and then their reports.
+    columns: Arc<[Column]>,
+    queued: Queued,
+}
+
+impl Runtime {
+    /// Lowers one member's step so that it can be batched, and gives blank evidence for it.
+    pub(crate) fn lower_for_members(&self, step: &mut Step) -> Evidence {
+        let mut dependences = Dependences::of(step);
+        let legends = self.0.run_passes(self.target(), |passes| passes.lower_calls(step));
+        dependences.set_legends(legends, self.is_dry_run());
+        Evidence::new(dependences.into())
+    }
+
+    /// A `ty` that has each buffer in the row with its number, and whether that took a copy.
+    pub(crate) fn stack_of_members(&self, rows: &[(usize, Buffer)], ty: &Type) -> Result<(Buffer, bool)> {
+        let (_, first) = &rows[0];
+        if let Some(Row { stack, .. }) = Row::of(first).filter(|row| row.stack.ty == *ty) {
+            let is_in_place = |(index, row): &(usize, Buffer)| {
+                Row::of(row).is_some_and(|row| row.index == *index && Arc::ptr_eq(&row.stack, stack))
+            };
+            if let Some(whole) = stack.state.lock().whole.clone().filter(|_| rows.iter().all(is_in_place)) {
+                return Ok((whole, false));
+            }
+        }
+        // An idle row gets numbers that are as harmless as a member's.
+        let mut all = vec![first.clone(); ty.shape[0]];
+        for (index, row) in rows {
+            all[*index] = row.clone();
+        }
+        Ok((self.stacked(&all, ty, ty)?, true))
+    }
+
+    /// A buffer for each of these rows of `whole`.
+    pub(crate) fn rows_of_members(&self, whole: Buffer, ty: &Type, rows: &[usize]) -> Vec<Buffer> {
+        let stack = self.0.stacks.stack(whole, ty, holders(ty, rows));
+        rows.iter().map(|&row| stack.take_over(row)).collect()
+    }
+}
+
+fn holders(ty: &Type, rows: &[usize]) -> Vec<u32> {
+    let mut holders = vec![0; ty.shape[0]];
+    for &row in rows {
+        holders[row] = 1;
+    }
+    holders
+}
+
+impl Execution {
+    /// Queues a batch whose members have these rows. `stacks` has the type of each output that they do not share.
+    pub fn run_for_members(self, stacks: &[Option<Type>], rows: &[usize]) -> Result<BatchOutputs> {
+        let (runtime, device) = (self.runtime.clone(), self.device);
+        let (buffers, queued) = self.run_alone()?;
+        let mut all = Vec::new();
+        let mut columns = Vec::new();
+        for (buffer, ty) in buffers.into_iter().zip(stacks) {
+            let buffer = runtime.unstacked(buffer)?;
+            columns.push(match ty {
+                Some(ty) => {
+                    all.push(runtime.0.stacks.stack(buffer, ty, holders(ty, rows)));
+                    Column::Stack(all.len() as u32 - 1)
+                }
+                None => Column::Shared(buffer),
+            });
+        }
+        Ok(BatchOutputs { runtime, device, rows: Rows(all.into()), columns: columns.into(), queued })
+    }
+}
+
+impl BatchOutputs {
+    pub fn queued(&self) -> Queued {
+        self.queued.clone()
+    }
+
+    /// Those of the member in this row, which must ask once. It is judged by its own reports.
+    pub fn of_member(&self, row: usize, mut evidence: Evidence) -> (Outputs, Queued) {
+        let dependences = evidence.dependences.clone();
+        let reports = self.columns[dependences.outputs.len()..].iter();
+        evidence.reports = reports.map(|column| self.rows.buffer(column.at(row))).enumerate().collect();
+        let mut queued = self.queued();
+        let verdict = evidence.into_verdict(self.device, &mut queued);
+        let origin = Origin::Member { columns: self.columns.clone(), row };
+        let place = Some(self.runtime.place(self.device));
+        (Outputs { rows: self.rows.clone(), verdict, place, dependences, origin }, queued)
+    }
+}

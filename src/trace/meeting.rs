@@ -1,0 +1,164 @@
+//! Where the jobs of one device hand in their steps, and how long those wait for each other.
+//!
+//! Jobs that are let go together are a *round*, and are expected back together. One that keeps the others waiting is left behind, and joins
+//! whichever round is gathering when it comes.
+
+use std::sync::Arc;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use rustc_hash::FxHashMap;
+
+use super::results::SharedStored;
+use super::snapshot::Snapshot;
+use crate::ir::Fingerprint;
+use crate::runtime::{Place, Queued, Trigger};
+use crate::types::Result;
+
+/// The system may take a core from any thread for about this long.
+const PATIENCE: Duration = Duration::from_millis(5);
+/// Before their first steps, jobs make their models and load their data.
+const FIRST_PATIENCE: Duration = Duration::from_millis(100);
+
+/// One job's step.
+pub struct Submission {
+    pub snapshot: Snapshot,
+    pub key: Fingerprint,
+    pub inputs: Vec<SharedStored>,
+    pub trigger: Trigger,
+}
+
+pub enum Answer {
+    /// It was one of a batch.
+    Launched(Result<Queued>),
+    /// The job is to run it alone.
+    Declined(Box<Snapshot>),
+}
+
+/// Whoever takes a submission must send one answer.
+pub struct Reply {
+    sender: SyncSender<(Answer, u64)>,
+    round: u64,
+}
+
+impl Reply {
+    pub fn send(self, answer: Answer) {
+        // Its job waits for nothing else.
+        let _ = self.sender.send((answer, self.round));
+    }
+}
+
+pub struct Meeting {
+    pub place: Place,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    waiting: Vec<(Submission, SyncSender<(Answer, u64)>)>,
+    /// For each round, how many of its jobs have not come back.
+    away: FxHashMap<u64, usize>,
+    /// The rounds of the waiting jobs.
+    expected: Vec<u64>,
+    /// The least that a waiting job would give the others.
+    patience: Duration,
+    last_arrival: Instant,
+    rounds: u64,
+}
+
+impl State {
+    fn is_complete(&self) -> bool {
+        self.expected.iter().all(|round| !self.away.contains_key(round))
+    }
+
+    fn come_back(&mut self, round: u64) {
+        match self.away.get_mut(&round) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = self.away.remove(&round),
+        }
+    }
+}
+
+impl Meeting {
+    /// With an attendance for each of `count` threads. It ends when all of those have been dropped.
+    pub fn new(place: Place, count: usize) -> (Arc<Meeting>, Vec<Attendance>) {
+        let state = State {
+            waiting: Vec::new(),
+            away: FxHashMap::from_iter((count > 0).then_some((0, count))),
+            expected: Vec::new(),
+            patience: Duration::MAX,
+            last_arrival: Instant::now(),
+            rounds: 0,
+        };
+        let meeting = Arc::new(Meeting { place, state: state.into(), changed: Condvar::new() });
+        let attendance = |_| Attendance { meeting: meeting.clone(), round: 0, since: Instant::now() };
+        let attendances = (0..count).map(attendance).collect();
+        (meeting, attendances)
+    }
+
+    /// Waits for the next round's steps, or gives `None` once the meeting has ended. Jobs that are away may only be waiting for their last
+    /// steps, so none is left behind before `wait_for_device` has returned.
+    pub fn next_round(&self, wait_for_device: impl FnOnce()) -> Option<Vec<(Submission, Reply)>> {
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, |state| state.waiting.is_empty() && !state.away.is_empty());
+        if state.waiting.is_empty() {
+            return None;
+        }
+        if !state.is_complete() {
+            parking_lot::MutexGuard::unlocked(&mut state, wait_for_device);
+            state.last_arrival = Instant::now();
+        }
+        while !state.is_complete() && state.last_arrival.elapsed() < state.patience {
+            let deadline = state.last_arrival + state.patience;
+            self.changed.wait_until(&mut state, deadline);
+        }
+        state.rounds += 1;
+        let round = state.rounds;
+        let waiting = std::mem::take(&mut state.waiting);
+        state.away.insert(round, waiting.len());
+        state.expected.clear();
+        state.patience = Duration::MAX;
+        Some(waiting.into_iter().map(|(submission, sender)| (submission, Reply { sender, round })).collect())
+    }
+}
+
+/// One thread's part in a meeting.
+pub struct Attendance {
+    pub meeting: Arc<Meeting>,
+    round: u64,
+    /// When it was let go.
+    since: Instant,
+}
+
+impl Attendance {
+    /// Waits until the step has been launched or declined.
+    pub fn submit(&mut self, submission: Submission) -> Answer {
+        let (sender, receiver) = sync_channel(1);
+        // Jobs that take long between steps also come back further apart.
+        let patience = (self.since.elapsed() / 2).max(if self.round == 0 { FIRST_PATIENCE } else { PATIENCE });
+        let mut state = self.meeting.state.lock();
+        state.waiting.push((submission, sender));
+        state.come_back(self.round);
+        if !state.expected.contains(&self.round) {
+            state.expected.push(self.round);
+        }
+        state.patience = state.patience.min(patience);
+        state.last_arrival = Instant::now();
+        if state.waiting.len() == 1 || state.is_complete() {
+            self.meeting.changed.notify_one();
+        }
+        drop(state);
+        let answer;
+        (answer, self.round) = receiver.recv().expect("the thread that launches the jobs' steps has panicked");
+        self.since = Instant::now();
+        answer
+    }
+}
+
+impl Drop for Attendance {
+    fn drop(&mut self) {
+        self.meeting.state.lock().come_back(self.round);
+        self.meeting.changed.notify_one();
+    }
+}
