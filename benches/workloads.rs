@@ -3,7 +3,7 @@
 //! `cargo bench --bench workloads -- NAME` prints a line of JSON: `cold_s` is the first three steps together, to the end
 //! of the third's update and without the disk cache, `step_ms` the median of the later ones, `mean_ms` their
 //! mean, and `peak_mb` the most that the process held. If its sizes keep changing, the steps that are timed are 100 to 200.
-//! `late_compiles` counts from the third step, or for those from the hundredth.
+//! `late_compiles` counts from the third step, or for those from the hundredth, and `last_early_compile` is the last step before then that may have compiled.
 //!
 //! Those of `models/large.rs` fill a GPU. `NAME-small` is one of them at a size for a CPU.
 //!
@@ -77,8 +77,11 @@ fn measure(options: &Options, mut workload: Box<dyn Timed>, runtime: &Runtime) -
     workload.wait()?;
     let cold_s = start.elapsed().as_secs_f64();
     let is_changing = workloads::CHANGING.contains(&options.workload.as_str());
-    if is_changing {
-        (4..CHANGING_STEPS).try_for_each(|_| workload.step().map(drop))?;
+    let mut last_compile = 3;
+    for step in (4..CHANGING_STEPS).filter(|_| is_changing) {
+        let compiles = runtime.metrics().compiles;
+        workload.step()?;
+        last_compile = if runtime.metrics().compiles > compiles { step } else { last_compile };
     }
     let warm = runtime.metrics();
     let mut report = || {
@@ -95,6 +98,7 @@ fn measure(options: &Options, mut workload: Box<dyn Timed>, runtime: &Runtime) -
             "segments": after.last_step_segments,
             "compiles": after.compiles - before.compiles,
             "late_compiles": after.compiles - warm.compiles,
+            "last_early_compile": last_compile,
             "rewrite_s": (after.rewrite_time - before.rewrite_time).as_secs_f64(),
             "compile_s": (after.compile_time - before.compile_time).as_secs_f64(),
         });

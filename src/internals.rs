@@ -113,7 +113,8 @@ pub fn run_sharded(
         evidence,
         &mut |_, _| {},
     )?
-    .run_alone()?;
+    .run_alone()?
+    .0;
     outputs.iter().zip(&graph.outputs).map(|(buffer, &id)| buffer.storage().download(&graph[id].ty)).collect()
 }
 

@@ -75,7 +75,8 @@ pub use target::MatmulPrecision;
 pub use tensor::random::RandomStream;
 pub use tensor::{
     Combine, ConvOptions, GridOptions, Index, Indices, Int, Interpolation, Ints, Keep, Operand, Order,
-    Padding, PoolOptions, ReduceAxes, Repeats, ResizeOptions, Side, Tensor, TensorData, Unique, autocast, seed,
+    Padding, PoolOptions, ReduceAxes, Repeats, ResizeOptions, Side, Tensor, TensorData, Unique, autocast,
+    seed,
 };
 pub use trace::{assert_no_recompile, mark_step, precompile};
 pub use types::{DType, Element, Error, Quantization, Result};

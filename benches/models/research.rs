@@ -61,12 +61,12 @@ pub fn hash_weights(model: &mut impl Module) {
     });
 }
 
-fn initial<M: Module>(mut model: M) -> State<M> {
+pub fn initial<M: Module>(mut model: M) -> State<M> {
     hash_weights(&mut model);
     State::new(model, RATE)
 }
 
-fn training<M: Module + Clone + 'static, B: Module + Clone + 'static>(
+pub fn training<M: Module + Clone + 'static, B: Module + Clone + 'static>(
     state: State<M>,
     batches: Vec<B>,
     loss: impl Fn(&M, &B) -> Tensor + Send + Sync + 'static,
@@ -156,17 +156,14 @@ fn every_expert(experts: &[Vec<Linear>], [x, chosen, weights]: [&Tensor; 3]) -> 
     experts.iter().enumerate().map(weighted).fold(x.zeros_like(), |mixed, part| mixed + part)
 }
 
-/// The choices are read on the host, and each expert sees only its own tokens.
+/// Each expert sees only its own tokens.
 fn routed(experts: &[Vec<Linear>], [x, chosen, weights]: [&Tensor; 3]) -> Tensor {
-    let mut places = vec![Vec::new(); experts.len()];
-    for (place, expert) in (0i64..).zip(chosen.to_vec::<i64>().expect("the gate runs")) {
-        places[expert as usize].push(place);
-    }
-    let (weights, mut mixed) = (weights.reshape((-1, 1)), x.zeros_like());
-    for (expert, places) in experts.iter().zip(places) {
-        let rows = Tensor::new(Vec::from_iter(places.iter().map(|place| place / 2)));
-        let outputs = through(expert, &x.index_select(0, &rows), Tensor::relu);
-        mixed = mixed.index_add(0, &rows, &(outputs * weights.index_select(0, &Tensor::new(places))));
+    let mut mixed = x.zeros_like();
+    for (number, expert) in experts.iter().enumerate() {
+        let is_chosen = chosen.eq(number);
+        let is_own = is_chosen.any(-1);
+        let outputs = through(expert, &x.i(&is_own), Tensor::relu) * weights.i(&is_chosen).unsqueeze(1);
+        mixed = mixed.index_put([&is_own], outputs, true);
     }
     mixed
 }

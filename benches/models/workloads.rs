@@ -5,13 +5,15 @@ pub mod gpt2;
 #[path = "large.rs"]
 pub mod large;
 #[path = "research.rs"]
-mod research;
+pub mod research;
 #[path = "../../examples/models/resnet.rs"]
 mod resnet;
 #[path = "trainer.rs"]
-mod trainer;
+pub mod trainer;
 #[path = "transformer.rs"]
 mod transformer;
+#[path = "wiring.rs"]
+mod wiring;
 
 use markstep::prelude::*;
 use trainer::{State, mlp, through, trainer};
@@ -24,8 +26,9 @@ pub const NAMES: [&str; 15] = [
     "maml", "unet", "gnn", "rec",
 ];
 
-/// Those whose sizes change at every step, and seldom or never come back.
-pub const CHANGING: [&str; 3] = ["moe_routed", "gnn_var", "gpt_var"];
+/// Those whose sizes or wiring change at every step, and seldom or never come back.
+pub const CHANGING: [&str; 9] =
+    ["moe_routed", "gnn_var", "gpt_var", "adapters", "tree", "tree_by_hand", "ragged", "modules", "dropped"];
 
 /// `gpt-N` is `gpt` with N layers, and `scan-N` a small recurrent network over N time steps.
 /// `prepare` may replace the weights and the data of the workloads in this file, which are random, before the first step.
@@ -39,7 +42,7 @@ pub fn named(name: &str, prepare: &dyn Fn(&mut dyn Module)) -> Option<Workload> 
         "rollout" => rollout(prepare),
         _ if name.starts_with("scan-") => scanned(name["scan-".len()..].parse().ok()?, prepare),
         _ if name.starts_with("gpt-") => gpt(name["gpt-".len()..].parse().ok()?, prepare),
-        _ => return research::named(name),
+        _ => return research::named(name).or_else(|| wiring::named(name)),
     })
 }
 

@@ -11,8 +11,9 @@ from typing import Protocol
 
 BUDGET_S = 5.0
 FEWEST_SAMPLES, MOST_SAMPLES = 5, 2_000
-# Their sizes change at every step, and the steps that are timed are 100 to 200.
-CHANGING, CHANGING_STEPS = ["moe_routed", "gnn_var", "gpt_var"], 100
+# Their sizes or their wiring change at every step, and the steps that are timed are 100 to 200.
+CHANGING = "moe_routed gnn_var gpt_var adapters tree ragged modules dropped".split()
+CHANGING_STEPS = 100
 # The peers follow markstep's settings, so that all run on one device and round alike.
 PLATFORM = os.environ.get("MARKSTEP_PLATFORM") or "cpu"
 KEEPS_F32 = (os.environ.get("MARKSTEP_MATMUL_PRECISION") or "f32") == "f32"

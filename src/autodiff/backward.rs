@@ -20,7 +20,7 @@ use crate::trace::{self, Kind, Tracing};
 /// from the second on it is `f32`.
 pub type Cotangents = FxHashMap<u32, Tensor>;
 
-type Seeds = SmallVec<[(u32, Tensor); 1]>;
+pub type Seeds = SmallVec<[(u32, Tensor); 1]>;
 
 /// The gradients of those `outputs` that are on the tape.
 pub fn numbered<'a>(tape: &Tape, outputs: impl IntoIterator<Item = (&'a Tensor, Tensor)>) -> Seeds {

@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::backward::{Cotangents, Walk, numbered};
+use super::backward::{Cotangents, Seeds, Walk, numbered};
+use super::dynamic::TapeFlow;
 use crate::ir::{Digest, Fingerprint};
 use crate::tensor::tape::Tape;
 use crate::tensor::tape_contents::Contents;
@@ -26,6 +27,15 @@ pub struct ClosedTape {
 pub struct Pulled {
     pub reached: Arc<Reached>,
     pub gradients: TensorList,
+}
+
+impl Pulled {
+    /// Each gradient has its array's number, in order.
+    fn of(gradients: Vec<(u32, Tensor)>) -> Pulled {
+        let (numbers, gradients): (_, Vec<Tensor>) =
+            gradients.into_iter().map(|(number, it)| (number, it.without_lineage())).unzip();
+        Pulled { reached: Reached::of(numbers), gradients: gradients.into() }
+    }
 }
 
 /// The arrays that have a gradient.
@@ -48,6 +58,13 @@ struct History {
     digest: Digest,
     /// What its stretches take in the memo.
     size: usize,
+}
+
+impl History {
+    /// That of the stretch which comes next.
+    fn key(&self, entries: &Range<usize>) -> Fingerprint {
+        Fingerprint::of(&(self.digest.fingerprint(), entries))
+    }
 }
 
 /// The backward pass of some consecutive entries.
@@ -95,20 +112,36 @@ impl ClosedTape {
     ) -> Pulled {
         let _site = trace::attribute_to_caller();
         let _own_dtypes = without_autocast();
-        let contents = &self.contents;
+        BackwardPass { contents: &self.contents }.pull(numbered(&self.tape, outputs), count)
+    }
+}
+
+struct BackwardPass<'a> {
+    contents: &'a Contents,
+}
+
+impl BackwardPass<'_> {
+    #[track_caller]
+    fn pull(&self, seeds: Seeds, count: usize) -> Pulled {
+        let contents = self.contents;
         let tensor = |number| contents.tensor(number);
-        let seeds = numbered(&self.tape, outputs);
+        if !trace::makes_macros() {
+            let mut walk = Walk::from_seeds(contents, &tensor, seeds);
+            walk.through(0..contents.len());
+            return Pulled::of(walk.finish(count));
+        }
         let mut history = History::default();
         history.digest.add((contents.key(), count, trace::is_dry_run().then(|| contents.sites_key())));
         seeds.iter().for_each(|(number, _)| history.digest.add(number));
-        let mut walk = Walk::from_seeds(contents, &tensor, seeds);
-        if !trace::makes_macros() {
-            walk.through(0..contents.len());
-            let (reached, gradients): (_, Vec<Tensor>) = walk.finish(count).into_iter().unzip();
-            let gradients = Vec::from_iter(gradients.into_iter().map(Tensor::without_lineage));
-            return Pulled { reached: Reached::of(reached), gradients: gradients.into() };
+        if let [(seed, gradient)] = &seeds[..]
+            && contents.effects().is_empty()
+            && recall::<Stretch>(history.key(&(0..contents.len()))).is_none()
+            && let Some(pulled) = self.pull_dynamically(*seed, gradient, count)
+        {
+            return pulled;
         }
 
+        let mut walk = Walk::from_seeds(contents, &tensor, seeds);
         let mut end = contents.len();
         for &effect in contents.effects().iter().rev() {
             if effect + 1 < end {
@@ -125,6 +158,18 @@ impl ClosedTape {
         self.pull_stretch(0..end, Some(count), &mut history, &mut walk.sums)
     }
 
+    /// `None` if this tape is to have a backward pass of its own.
+    #[cold]
+    #[track_caller]
+    fn pull_dynamically(&self, seed: u32, gradient: &Tensor, count: usize) -> Option<Pulled> {
+        let flow = TapeFlow::of(self.contents)?;
+        let Some((contents, seed)) = flow.grouped(seed, count) else {
+            return flow.pull(seed, gradient, count).map(Pulled::of);
+        };
+        drop(flow);
+        Some(BackwardPass { contents: &contents }.pull([(seed, gradient.clone())].into(), count))
+    }
+
     /// Takes the sums that the entries need, and gives what they make of them. The last stretch of the pass is told how many
     /// gradients to finish.
     #[track_caller]
@@ -135,7 +180,7 @@ impl ClosedTape {
         history: &mut History,
         sums: &mut Cotangents,
     ) -> Pulled {
-        let key = Fingerprint::of(&(history.digest.fingerprint(), &entries));
+        let key = history.key(&entries);
         let stretch = match recall(key) {
             Some(stretch) => stretch,
             None => remember(key, self.trace_stretch(entries, count, sums), history.size),
@@ -151,7 +196,7 @@ impl ClosedTape {
     #[cold]
     #[track_caller]
     fn trace_stretch(&self, entries: Range<usize>, count: Option<usize>, sums: &Cotangents) -> Stretch {
-        let contents = &self.contents;
+        let contents = self.contents;
         let ops = entries.clone().map(|position| contents.op(position));
         let mut touched = Vec::from_iter(ops.flat_map(|op| op.operands.iter().copied().chain(op.results)));
         touched.sort_unstable();
@@ -178,7 +223,9 @@ impl ClosedTape {
         let optional = takes.len()..takes.len() + touched.len();
         // A dry run charges each line for its gradients too.
         let convention = Convention { optional, keeps_sites: trace::is_dry_run(), ..Convention::default() };
-        let backward = Macro::from(draft.finish(&gradients, convention));
+        let mut finished = draft.finish(&gradients, convention);
+        finished.kind.iter_mut().for_each(|kind| kind.is_backward_pass = true);
+        let backward = Macro::from(finished);
         let reads = backward.reads.iter().map(|&place| touched[place as usize]).collect();
         Stretch { backward, takes, reads, gives: Reached::of(gives) }
     }

@@ -7,6 +7,7 @@ mod collective;
 mod control_flow;
 mod conv;
 mod dependence;
+mod dynamic;
 mod forward;
 mod gradients;
 mod macro_tape;

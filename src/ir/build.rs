@@ -158,6 +158,13 @@ impl Function {
             .expect("a pass nests functions no deeper")
     }
 
+    /// A [macro](Function::MACRO) whose results are the body's outputs.
+    pub fn new_macro(mut body: Graph) -> Result<Arc<Function>, String> {
+        let values = Vec::from_iter(body.iter().filter(|(_, node)| !node.op.is_tuple()).map(|(id, _)| id));
+        body.outputs.extend(values);
+        Function::new(Function::MACRO, body, None)
+    }
+
     pub fn new(name: &str, body: Graph, gradient: Option<Arc<Function>>) -> Result<Arc<Function>, String> {
         Function::with_attributes(name, Attributes::default(), body, gradient)
     }

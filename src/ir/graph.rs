@@ -172,6 +172,11 @@ pub struct Function {
 }
 
 impl Function {
+    /// Whether it or a callee shards a value.
+    pub fn has_meshes(&self) -> bool {
+        !self.meshes.is_empty()
+    }
+
     /// Whether its gradient is not that of its body.
     pub fn has_own_gradient(&self) -> bool {
         self.gradient.is_some() || self.name == Function::UNKNOWN_GRADIENT

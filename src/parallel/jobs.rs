@@ -124,7 +124,10 @@ impl Jobs {
     ) -> Result<Vec<Result<T, JobError>>> {
         let show = |progress: JobsProgress| {
             if self.shows_progress {
-                eprint!("\rmarkstep: {progress}{}", if progress.ended == progress.total { "\n" } else { "  " });
+                eprint!(
+                    "\rmarkstep: {progress}{}",
+                    if progress.ended == progress.total { "\n" } else { "  " }
+                );
             }
         };
         self.run_watched(items, job, show)
@@ -160,27 +163,36 @@ impl Jobs {
         let start = Instant::now();
         std::thread::scope(|scope| {
             for (share, &device) in devices.iter().enumerate() {
-                let (meeting, attendances) = Meeting::new(runtime.place(device), (share..workers).step_by(devices.len()).len());
+                let (meeting, attendances) =
+                    Meeting::new(runtime.place(device), (share..workers).step_by(devices.len()).len());
                 let (runtime, steps, work) = (&runtime, &steps, &work);
                 start_thread(scope, move || serve(&meeting, runtime, device, steps))?;
                 for attendance in attendances {
                     let sender = sender.clone();
-                    start_thread(scope, move || work(device, attendance, sender)).inspect_err(|_| queue.lock().by_ref().for_each(drop))?;
+                    start_thread(scope, move || work(device, attendance, sender))
+                        .inspect_err(|_| queue.lock().by_ref().for_each(drop))?;
                 }
             }
             drop(sender);
             let mut outcomes = Vec::<(usize, Result<T, JobError>)>::with_capacity(total);
             let mut next_report = start + PROGRESS_INTERVAL;
             loop {
-                let has_ended = match receiver.recv_timeout(next_report.saturating_duration_since(Instant::now())) {
-                    Ok(outcome) => {
-                        outcomes.push(outcome);
-                        continue;
-                    }
-                    Err(reason) => reason == RecvTimeoutError::Disconnected,
-                };
+                let has_ended =
+                    match receiver.recv_timeout(next_report.saturating_duration_since(Instant::now())) {
+                        Ok(outcome) => {
+                            outcomes.push(outcome);
+                            continue;
+                        }
+                        Err(reason) => reason == RecvTimeoutError::Disconnected,
+                    };
                 let failed = outcomes.iter().filter(|(_, outcome)| outcome.is_err()).count();
-                watch(JobsProgress { total, ended: outcomes.len(), failed, steps: steps.load(Relaxed), elapsed: start.elapsed() });
+                watch(JobsProgress {
+                    total,
+                    ended: outcomes.len(),
+                    failed,
+                    steps: steps.load(Relaxed),
+                    elapsed: start.elapsed(),
+                });
                 next_report = Instant::now() + PROGRESS_INTERVAL;
                 if has_ended {
                     outcomes.sort_by_key(|&(position, _)| position);
@@ -203,6 +215,7 @@ fn outcome_of<T>(job: impl FnOnce() -> Result<T, JobError>) -> Result<T, JobErro
 }
 
 fn start_thread<'a>(scope: &'a std::thread::Scope<'a, '_>, work: impl FnOnce() + Send + 'a) -> Result<()> {
-    let started = std::thread::Builder::new().name("job".into()).stack_size(STACK_BYTES).spawn_scoped(scope, work);
+    let started =
+        std::thread::Builder::new().name("job".into()).stack_size(STACK_BYTES).spawn_scoped(scope, work);
     started.map(drop).map_err(|error| Error::Run(format!("cannot start a thread for a job: {error}")))
 }

@@ -47,7 +47,8 @@ impl MemberStep {
             }
         }
         let mut graph = Graph::default();
-        let inputs = Vec::from_iter(old.inputs().iter().map(|&input| graph.push_input(old[input].ty.clone())));
+        let inputs =
+            Vec::from_iter(old.inputs().iter().map(|&input| graph.push_input(old[input].ty.clone())));
         let mut further = Vec::new();
         for (&dtype, numbers) in &mut vectors {
             numbers.sort_unstable();
@@ -80,7 +81,10 @@ impl MemberStep {
         let site = *self.step.sites.values().next()?;
         // The capacity is a bucket already, and must not be taken for a size that varies.
         let weights = Fingerprint::of(&(self.step.weights, capacity));
-        Some((Step { donatable: self.step.donatable.clone(), weights, ..Step::new(graph, false, site) }, has_rows))
+        Some((
+            Step { donatable: self.step.donatable.clone(), weights, ..Step::new(graph, false, site) },
+            has_rows,
+        ))
     }
 
     /// For batches of about `count`. `None` if the members are better off alone.
@@ -96,7 +100,8 @@ impl MemberStep {
         let (batched, has_rows) = self.batched(capacity)?;
         let member_ns = cost::of_graph(target, &batched.graph) / capacity as u64;
         let buffers = (solo.inputs().len() + solo.outputs.len()) as u64;
-        let alone_ns = cost::of_graph(target, solo) + target.rates.launch_ns + buffers * target.rates.buffer_ns;
+        let alone_ns =
+            cost::of_graph(target, solo) + target.rates.launch_ns + buffers * target.rates.buffer_ns;
         let ops = solo.iter().map(|(_, node)| cost::ops(&node.op)).sum();
         let compile_ns = cost::of_compiling(target, ops);
         (most > 1 && member_ns < alone_ns).then_some(Estimate { has_rows, most, member_ns, compile_ns })

@@ -130,7 +130,7 @@ impl Pipeline<'_> {
     fn padded_cut(&mut self, graph: &Graph, form: &Form, surroundings: &Surroundings) -> Option<Cut> {
         let padder = self.padder?;
         let (choice, lease) = timed!(self.rewrite_time, "buckets", padder.choose(graph, form));
-        self.padding = Some(Decision { lease: lease.clone(), outcome: None });
+        self.padding = Some(Decision { form: form.hash, lease: lease.clone(), outcome: None });
         let choice = choice?;
         let shared = padder.cuts.get_or_make(choice.key(form, surroundings), || {
             let (padded, dependences) = timed!(self.rewrite_time, "pad", choice.apply(graph, self.target))?;
@@ -140,7 +140,7 @@ impl Pipeline<'_> {
             Ok(BucketCut::new(padded, cut, std::mem::replace(&mut self.repeats, earlier)))
         });
         let outcome = shared.as_ref().map(|_| choice.describe()).map_err(String::clone);
-        self.padding = Some(Decision { lease, outcome: Some(outcome) });
+        self.padding = Some(Decision { form: form.hash, lease, outcome: Some(outcome) });
         let shared = shared.ok()?;
         self.repeats.extend(shared.notes.clone());
         Some(shared.for_sizes(graph, &form.quantities))

@@ -61,8 +61,9 @@ impl Shared {
             passes.padder = (self.config.pads() && mesh.is_none()).then_some(padder);
             (passes.on_step(&mut step), passes.repeats(), passes.padding.take())
         });
+        let form = padding.as_ref().map(|decision| decision.form);
         let (lease, padding) =
-            padding.map_or_else(Default::default, |Decision { lease, outcome }| (lease, outcome));
+            padding.map_or_else(Default::default, |Decision { lease, outcome, .. }| (lease, outcome));
         dependences.set_legends(std::mem::take(&mut cut.legends), self.config.dry_run.is_some());
         self.check_sizes(&step, &cut)?;
         let key = step.graph.fingerprint();
@@ -101,6 +102,7 @@ impl Shared {
         let plan = Plan {
             counts: self.count(&step, &cut, &runnables, trigger).map(Box::new),
             lease,
+            form,
             is_padded: matches!(padding, Some(Ok(_))),
             ..Plan::new(&step.graph, cut, runnables, outline, dependences, mesh)
         };

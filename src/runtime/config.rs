@@ -75,6 +75,8 @@ pub struct Config {
     pub kernels: bool,
     /// `MARKSTEP_PADDING`: at the default rewrite level, let one program serve steps whose sizes keep changing.
     pub padding: bool,
+    /// `MARKSTEP_DYNAMIC_BATCHING`: with padding on, let one set of programs serve steps whose wiring keeps changing.
+    pub dynamic_batching: bool,
     /// `MARKSTEP_TUNE_PROCESS`: let markstep tune `malloc`, move XLA's threads between cores and lower XLA's log level.
     /// These affect the whole process, from the first runtime that allows them.
     pub tune_process: bool,
@@ -118,6 +120,7 @@ impl Default for Config {
             rewrite: RewriteLevel::default(),
             kernels: true,
             padding: true,
+            dynamic_batching: true,
             tune_process: true,
             cache_entries: 256,
             cache_dir: user_folder().map(|folder| folder.join("programs")),
@@ -174,6 +177,8 @@ impl Config {
             rewrite: choice("MARKSTEP_REWRITE", &levels)?.unwrap_or(default.rewrite),
             kernels: choice("MARKSTEP_KERNELS", SWITCH)?.unwrap_or(default.kernels),
             padding: choice("MARKSTEP_PADDING", SWITCH)?.unwrap_or(default.padding),
+            dynamic_batching: choice("MARKSTEP_DYNAMIC_BATCHING", SWITCH)?
+                .unwrap_or(default.dynamic_batching),
             tune_process: choice("MARKSTEP_TUNE_PROCESS", SWITCH)?.unwrap_or(default.tune_process),
             cache_entries: number("MARKSTEP_CACHE_ENTRIES")?.unwrap_or(default.cache_entries),
             cache_dir: cache_dir.filter(|_| uses_disk),

@@ -37,7 +37,10 @@ pub struct Outputs {
 pub(super) enum Origin {
     Plan(Arc<Plan>, Slots),
     /// One row of a batch of jobs.
-    Member { columns: Arc<[Column]>, row: usize },
+    Member {
+        columns: Arc<[Column]>,
+        row: usize,
+    },
 }
 
 /// One output of all the members of a batch.

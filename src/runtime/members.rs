@@ -69,12 +69,21 @@ impl Runtime {
         let stack = self.0.stacks.stack(whole, ty, holders(ty, rows));
         rows.iter().map(|&row| stack.take_over(row)).collect()
     }
+
+    /// As [`rows_of_members`](Runtime::rows_of_members), for rows that the next step is to copy out if they are few.
+    pub(crate) fn some_rows_of(&self, whole: Buffer, ty: &Type, rows: &[usize]) -> Vec<Buffer> {
+        let buffers = self.rows_of_members(whole, ty, rows);
+        if let Some(row) = buffers.first().and_then(Row::of) {
+            row.stack.note_if_sparse();
+        }
+        buffers
+    }
 }
 
 fn holders(ty: &Type, rows: &[usize]) -> Vec<u32> {
     let mut holders = vec![0; ty.shape[0]];
     for &row in rows {
-        holders[row] = 1;
+        holders[row] += 1;
     }
     holders
 }

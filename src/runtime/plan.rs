@@ -118,6 +118,10 @@ pub struct Plan {
     pub(super) counts: Option<Box<Tally>>,
     pub lease: Lease,
     pub is_padded: bool,
+    /// The hash of the step's form once it was rolled, if it could have been padded.
+    pub form: Option<Fingerprint>,
+    /// How much of the step its distinct segments are, from 0 to 1.
+    pub compiled_share: f64,
     /// The devices of a sharded step. Each of its programs runs on them all.
     pub mesh: Option<Arc<[usize]>>,
 }
@@ -131,6 +135,7 @@ impl Plan {
         dependences: Dependences,
         mesh: Option<Arc<[usize]>>,
     ) -> Plan {
+        let compiled: usize = cut.segments.iter().map(|it| it.graph.len() - it.graph.inputs().len()).sum();
         if !cut.segments.iter().any(Segment::is_collective) {
             cut.segments = Vec::new();
         }
@@ -150,6 +155,8 @@ impl Plan {
             counts: None,
             lease: Lease::default(),
             is_padded: false,
+            form: None,
+            compiled_share: compiled.min(ops) as f64 / ops.max(1) as f64,
             mesh,
         }
     }

@@ -71,6 +71,14 @@ impl Stack {
         }
     }
 
+    /// For a stack that starts with few rows in use.
+    pub fn note_if_sparse(self: &Arc<Stack>) {
+        let state = self.state.lock();
+        if state.used <= state.holders.len() / SPARSE {
+            self.owner.sparse.lock().push(Arc::downgrade(self));
+        }
+    }
+
     pub fn download(&self, state: &mut State, index: usize) -> Result<Literal> {
         let ty = self.ty.row();
         let Some(whole) = &state.whole else { return state.copies[&index].storage().download(&ty) };

@@ -140,7 +140,8 @@ impl Evidence {
             }
         }
         let last_launch = queued.last().map(|(_, launch)| launch.clone());
-        let verdict = Arc::new(Verdict { evidence: Mutex::new(Some(self)), faults: OnceLock::new(), last_launch });
+        let verdict =
+            Arc::new(Verdict { evidence: Mutex::new(Some(self)), faults: OnceLock::new(), last_launch });
         queued.push((device, verdict.clone()));
         Some(verdict)
     }

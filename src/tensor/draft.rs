@@ -58,7 +58,7 @@ impl Draft {
         let reads = inputs.filter(|&(_, &input)| is_needed[input]).map(|(number, _)| number).collect();
         let body = Body::of(&traced, |number, id| !optional.contains(&number) || is_needed[id]);
         let kind = (!results.is_empty()).then(|| {
-            let function = trace::checked(Function::new(Function::MACRO, body.graph, None));
+            let function = trace::checked(Function::new_macro(body.graph));
             let mut kind = Kind::of_macro(function, separate, results.len() - separate);
             if keeps_sites {
                 kind.sites = body.origins.iter().map(|&origin| traced.sites[origin]).collect();
@@ -69,7 +69,7 @@ impl Draft {
     }
 }
 
-/// A traced graph as [`Function::MACRO`] wants it.
+/// A traced graph as the body of a macro.
 #[derive(Default)]
 struct Body {
     graph: Graph,
@@ -111,8 +111,7 @@ impl Body {
             };
             body.origins.resize(graph.len(), id);
         }
-        let values = graph.iter().filter(|(_, node)| !node.op.is_tuple()).map(|(id, _)| id);
-        graph.outputs = traced.outputs.iter().map(|&output| renamed[output]).chain(values).collect();
+        graph.outputs = traced.outputs.iter().map(|&output| renamed[output]).collect();
         body
     }
 }

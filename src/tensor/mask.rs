@@ -119,10 +119,12 @@ impl Tensor {
             let stride: usize = shape[axis + 1..].iter().product();
             let mut coordinate = column.clone();
             if stride > 1 {
-                coordinate = Tensor::apply(Op::Binary(Binary::Div), &[&column, &column.filled(stride as f64)]);
+                coordinate =
+                    Tensor::apply(Op::Binary(Binary::Div), &[&column, &column.filled(stride as f64)]);
             }
             if axis > 0 {
-                coordinate = Tensor::apply(Op::Binary(Binary::Rem), &[&coordinate, &column.filled(size as f64)]);
+                coordinate =
+                    Tensor::apply(Op::Binary(Binary::Rem), &[&coordinate, &column.filled(size as f64)]);
             }
             columns.push(coordinate);
         }
@@ -147,6 +149,8 @@ impl Tensor {
 fn refuse_in_a_body(op: &str) {
     if let Some(transform) = context::with(|context| Some(context.recorder.frame.as_ref()?.transform)) {
         let remedy = if op.starts_with("index") { "nonzero" } else { op };
-        panic!("{op}: the size of its result depends on data, which {transform} cannot read. Use {remedy}_static");
+        panic!(
+            "{op}: the size of its result depends on data, which {transform} cannot read. Use {remedy}_static"
+        );
     }
 }

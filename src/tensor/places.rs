@@ -25,11 +25,18 @@ impl Places {
             require!(own.is_some(), [index], "{op}: needs an axis for each index, but has only {sizes:?}");
             let own = own.unwrap_or_default();
             let inner = if index.dtype() == DType::Bool {
-                require!(index.shape() == own, [index], "{op}: a mask must have the sizes {own:?} of its axes");
+                require!(
+                    index.shape() == own,
+                    [index],
+                    "{op}: a mask must have the sizes {own:?} of its axes"
+                );
                 index.true_positions(op)
             } else {
                 let size = own[0];
-                index.as_indices(op).checked(op, Requirement::SignedIndex { size }).counted_from_the_start(size)
+                index
+                    .as_indices(op)
+                    .checked(op, Requirement::SignedIndex { size })
+                    .counted_from_the_start(size)
             };
             positions = Some(match positions {
                 Some(outer) => {
@@ -41,7 +48,10 @@ impl Places {
             });
             axes += own.len();
         }
-        Places { positions: positions.unwrap_or_else(|| Tensor::constant(0.0, Type::scalar(DType::I64))), axes }
+        Places {
+            positions: positions.unwrap_or_else(|| Tensor::constant(0.0, Type::scalar(DType::I64))),
+            axes,
+        }
     }
 }
 
@@ -114,7 +124,8 @@ impl Tensor {
     /// they are neighbours, and otherwise first.
     #[track_caller]
     pub(super) fn at_places(&self, indices: &[(usize, &Tensor)]) -> Tensor {
-        let chosen = Axes::from_iter(indices.iter().flat_map(|&(axis, index)| axis..axis + index.indexed_axes()));
+        let chosen =
+            Axes::from_iter(indices.iter().flat_map(|&(axis, index)| axis..axis + index.indexed_axes()));
         let are_neighbours = indices.windows(2).all(|pair| pair[0].0 + pair[0].1.indexed_axes() == pair[1].0);
         let (x, first) = match are_neighbours {
             true => (self.clone(), indices[0].0),
@@ -123,6 +134,7 @@ impl Tensor {
         let indices = Vec::from_iter(indices.iter().map(|&(_, index)| index));
         let Places { positions, axes } = Places::of("index", &indices, &x.shape()[first..]);
         let merged = first..first + axes;
-        x.with_axes_resized(merged.clone(), &[x.shape()[merged].iter().product()]).gathered(first, 0, &positions)
+        x.with_axes_resized(merged.clone(), &[x.shape()[merged].iter().product()])
+            .gathered(first, 0, &positions)
     }
 }

@@ -166,6 +166,15 @@ impl Contents {
         self.entries.len()
     }
 
+    /// Each of its arrays, and whether each is watched.
+    pub fn arrays(&self) -> (&[Handle], &[bool]) {
+        (&self.arrays, &self.is_watched)
+    }
+
+    pub fn has_other_watchers(&self) -> bool {
+        self.marks.iter().any(Mark::is_open)
+    }
+
     pub fn array_count(&self) -> usize {
         self.arrays.len()
     }

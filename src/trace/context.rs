@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::collectives::Collectives;
+use super::dynamic::memory::Memory;
 use super::generator::{Draws, Generator};
 use super::kinds::Kinds;
 use super::meeting::Attendance;
@@ -44,6 +45,9 @@ pub struct Context {
     pub(super) probe: Option<Probe>,
     /// From a checkpoint, until the next step.
     pub(super) resumed: Option<Variations>,
+    pub(super) dynamic: Option<Box<Memory>>,
+    /// While dynamic batching launches its cells.
+    pub(super) is_in_machine: bool,
     /// The arrays that the host made its last mask of, and their values.
     pub(super) mask_operands: Vec<(Weak<Mutex<Stored>>, Arc<Literal>)>,
     will_be_emptied: bool,

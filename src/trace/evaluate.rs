@@ -8,19 +8,21 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::cursor::{LogCursor, Releases};
+use super::dynamic::{self, Outcome};
 use super::inputs::Gatherer;
 use super::node::{PartId, Reference};
+use super::plans::{known_plan, new_plan};
 use super::promise::Promise;
 use super::recorder::PendingNode;
 use super::snapshot::Snapshot;
-use super::{Handle, context, jobs, plan_for, refuse_in_a_body, stored};
+use super::{Handle, context, jobs, refuse_in_a_body, stored};
 use crate::distributed::{self, Rank, Request};
-use crate::runtime::{Execution, Runtime, Trigger};
+use crate::runtime::{Execution, Plan, Runtime, Trigger};
 use crate::types::{Literal, Result};
 
 /// Evaluates those of `nodes`, given in recorded order, that are still in use.
 pub fn all(nodes: Vec<PendingNode>, trigger: Trigger) -> Result<()> {
-    evaluate(nodes, &|_| true, trigger)
+    evaluate(|| &nodes, &|_| true, trigger)
 }
 
 /// Evaluates `roots` and nothing that they do not need. A collective needs those recorded before it, and a tuple gives
@@ -32,10 +34,13 @@ pub fn only<'a>(roots: impl Iterator<Item = &'a Handle>, trigger: Trigger) -> Re
 /// As [`only`], but with the collectives recorded until `clock` as well.
 fn with_collectives(roots: &[Handle], clock: u64, trigger: Trigger) -> Result<()> {
     let wanted = FxHashSet::from_iter(roots.iter().map(|root| root.at.whole().id()));
-    let mut cone = Cone { nodes: Vec::new(), seen: FxHashSet::default(), last_collective: clock };
-    cone.add(roots.iter().map(|root| root.at).collect());
-    cone.add(context::with(|context| context.collectives.until(cone.last_collective)));
-    cone.nodes.sort_by_key(|node| node.clock);
+    let cone = || {
+        let mut cone = Cone { nodes: Vec::new(), seen: FxHashSet::default(), last_collective: clock };
+        cone.add(roots.iter().map(|root| root.at).collect());
+        cone.add(context::with(|context| context.collectives.until(cone.last_collective)));
+        cone.nodes.sort_by_key(|node| node.clock);
+        cone
+    };
     evaluate(cone, &|node| wanted.contains(&node.id()), trigger)
 }
 
@@ -108,13 +113,37 @@ pub fn wait<'a>(mut roots: impl Iterator<Item = &'a Handle> + Clone, trigger: Tr
     })
 }
 
-fn evaluate(
-    nodes: impl AsRef<[PendingNode]>,
+/// What is left of a step after one try.
+#[derive(PartialEq)]
+enum Left {
+    Nothing,
+    /// It has changed, and is to be tried again.
+    Changed,
+    /// Whatever is still pending is to run as it was recorded.
+    Rest,
+}
+
+/// `nodes` lists those that are pending, each time that it is called.
+fn evaluate<N: AsRef<[PendingNode]>>(
+    nodes: impl Fn() -> N,
     wanted: &dyn Fn(Reference) -> bool,
     trigger: Trigger,
 ) -> Result<()> {
+    let mut left = Left::Changed;
+    while left != Left::Nothing {
+        left = try_step(nodes(), wanted, trigger, left == Left::Changed)?;
+    }
+    Ok(())
+}
+
+fn try_step(
+    nodes: impl AsRef<[PendingNode]>,
+    wanted: &dyn Fn(Reference) -> bool,
+    trigger: Trigger,
+    may_batch: bool,
+) -> Result<Left> {
     if !PendingNode::any_is_pending(nodes.as_ref()) {
-        return Ok(());
+        return Ok(Left::Nothing);
     }
     let _span = tracing::info_span!("step", action = trigger.action, site = %trigger.site).entered();
     let runtime = Runtime::current()?;
@@ -125,13 +154,15 @@ fn evaluate(
     let initial = snapshot.initial_values();
     let outcome = if initial.is_empty() {
         snapshot.find_shardings();
-        run(snapshot, &runtime, trigger)
+        run(snapshot, &runtime, trigger, may_batch)
     } else {
         let outputs = snapshot.output_nodes();
         drop(snapshot);
         let outcome = with_collectives(&initial, 0, trigger);
         drop(initial);
-        outcome.and_then(|()| with_collectives(&outputs, last_collective.unwrap_or(0), trigger))
+        outcome
+            .and_then(|()| with_collectives(&outputs, last_collective.unwrap_or(0), trigger))
+            .map(|()| Left::Nothing)
     };
     if let (Err(error), Some(_)) = (&outcome, last_collective) {
         context::with(|context| context.collectives.clear());
@@ -143,24 +174,48 @@ fn evaluate(
     outcome
 }
 
-fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()> {
+fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger, may_batch: bool) -> Result<Left> {
     let take = |node: &Handle| context::with(|context| context.collectives.take(node));
     let requests = snapshot.collectives().iter().map(take).collect::<Result<Vec<_>>>()?;
     if snapshot.outputs.is_empty() && requests.is_empty() {
-        return Ok(());
+        return Ok(Left::Nothing);
     }
     let device = runtime.check_device(context::device())?;
     let key = snapshot.key();
-    if requests.is_empty() {
+    let may_batch = may_batch && requests.is_empty() && !context::with(|context| context.is_in_machine);
+    if may_batch {
         match jobs::offer(snapshot, key, runtime.place(device), trigger)? {
             Some(declined) => snapshot = declined,
-            None => return Ok(()),
+            None => return Ok(Left::Nothing),
         }
     }
-    let plan = plan_for(runtime, key, trigger, || snapshot.to_step())?;
+    let plan = match known_plan(runtime, key) {
+        Some(plan) => plan,
+        None if may_batch => {
+            match dynamic::batch_step(snapshot, runtime, &|arrays| only(arrays.iter(), trigger)) {
+                Outcome::Unchanged(unchanged) => snapshot = *unchanged,
+                Outcome::Grouped => return Ok(Left::Changed),
+                Outcome::Ran => return Ok(Left::Rest),
+            }
+            let plan = new_plan(runtime, key, trigger, snapshot.to_step())?;
+            dynamic::note_plan(&snapshot, &plan, runtime);
+            plan
+        }
+        None => new_plan(runtime, key, trigger, snapshot.to_step())?,
+    };
+    launch(snapshot, &plan, &requests, runtime, device).map(|()| Left::Nothing)
+}
+
+fn launch(
+    mut snapshot: Snapshot,
+    plan: &Arc<Plan>,
+    requests: &[Arc<Request>],
+    runtime: &Runtime,
+    device: usize,
+) -> Result<()> {
     let mut evidence = plan.blank_evidence();
     evidence.sites = std::mem::take(&mut snapshot.check_sites);
-    let inputs = Gatherer { snapshot: &snapshot, plan: &plan, runtime, device }.gather(&mut evidence)?;
+    let inputs = Gatherer { snapshot: &snapshot, plan, runtime, device }.gather(&mut evidence)?;
     evidence.judge_loops()?;
     let scalars = std::mem::take(&mut snapshot.scalars);
     let moved = &mut |number, row| stored::replace_copy(&snapshot.input(number), row, runtime);
@@ -168,7 +223,7 @@ fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger) -> Result<()
     let mut promise = Promise::new(snapshot.step_outputs());
     // This frees the recorded ops, and with them the last other handle to each donatable input.
     drop(snapshot);
-    let execution = advance(execution, &requests, &promise).inspect_err(|error| promise.fail(error))?;
+    let execution = advance(execution, requests, &promise).inspect_err(|error| promise.fail(error))?;
     let (outputs, queued) = execution.finish();
     promise.keep(outputs);
     context::with(|context| context.in_flight.add(queued));

@@ -13,6 +13,9 @@ use crate::distributed::Request;
 use crate::ir::{Digest, Fingerprint, Function, Op, PerNode, infer};
 use crate::types::{Sharding, Site, Type};
 
+/// No layer gives more.
+const MAX_LAYER_RESULTS: usize = 4;
+
 type Derived = (Vec<bool>, Arc<dyn Any + Send + Sync>);
 
 /// An op with the type of its result. `Input` and `Scalar` ops are all numbered 0.
@@ -36,6 +39,10 @@ pub struct Kind {
     pub sharding: Option<Arc<Sharding>>,
     /// For a layer or an update, it stands for the types of the weights.
     pub weights: Option<Fingerprint>,
+    /// For a macro.
+    pub is_backward_pass: bool,
+    /// The kind that its one node was recorded with, if that has been given other work since.
+    pub(super) replaced: Option<Arc<Kind>>,
     pub(super) has_checks: bool,
     /// Covers the op and the types of its operands.
     pub key: Fingerprint,
@@ -92,6 +99,8 @@ impl Kind {
             request: None,
             number: None,
             weights: None,
+            is_backward_pass: false,
+            replaced: None,
             key: type_key,
             type_key,
             derived: Mutex::default(),
@@ -119,6 +128,18 @@ impl Kind {
     #[inline]
     pub fn has_parts(&self) -> bool {
         !self.results.is_empty()
+    }
+
+    /// Whether it is a macro over many parameters, such as an update.
+    pub fn is_bulk(&self) -> bool {
+        self.op.as_macro().is_some() && self.results.len() > MAX_LAYER_RESULTS
+    }
+
+    /// Whether it involves other devices.
+    pub fn is_spread(&self) -> bool {
+        self.op.is_collective()
+            || matches!(self.op, Op::Shard(_))
+            || self.op.functions().iter().any(|it| it.has_meshes())
     }
 
     pub fn has_type_of(&self, other: &Kind) -> bool {

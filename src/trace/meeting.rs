@@ -136,7 +136,8 @@ impl Attendance {
     pub fn submit(&mut self, submission: Submission) -> Answer {
         let (sender, receiver) = sync_channel(1);
         // Jobs that take long between steps also come back further apart.
-        let patience = (self.since.elapsed() / 2).max(if self.round == 0 { FIRST_PATIENCE } else { PATIENCE });
+        let patience =
+            (self.since.elapsed() / 2).max(if self.round == 0 { FIRST_PATIENCE } else { PATIENCE });
         let mut state = self.meeting.state.lock();
         state.waiting.push((submission, sender));
         state.come_back(self.round);
@@ -150,7 +151,8 @@ impl Attendance {
         }
         drop(state);
         let answer;
-        (answer, self.round) = receiver.recv().expect("the thread that launches the jobs' steps has panicked");
+        (answer, self.round) =
+            receiver.recv().expect("the thread that launches the jobs' steps has panicked");
         self.since = Instant::now();
         answer
     }

@@ -9,6 +9,7 @@ mod collectives;
 pub mod context;
 mod current;
 mod cursor;
+pub mod dynamic;
 mod evaluate;
 mod frame;
 mod generator;
@@ -50,8 +51,8 @@ pub use plans::{assert_no_recompile, plan_for, resume_variations, variations};
 pub use precompile::precompile;
 pub use record::{
     KindSource, attribute_to_caller, attribute_to_maker, checked, collective, deferred,
-    discard_collectives_on_panic, failed, filled, host, placed, placeholder, record, record_op, record_results,
-    scalar,
+    discard_collectives_on_panic, failed, filled, host, placed, placeholder, record, record_op,
+    record_results, scalar,
 };
 pub use recorder::Frame;
 pub use step::{finish_step, mark_step, queue_step};

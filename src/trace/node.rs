@@ -66,6 +66,14 @@ impl LockedLog {
         (Reference { log: self.log, index, part: Reference::WHOLE }, node)
     }
 
+    /// The new kind must keep the old one alive, and have its type.
+    pub fn set_kind(&mut self, index: u32, kind: &Arc<Kind>) {
+        let log = std::ptr::from_ref(self.log).addr();
+        let node = self.nodes.get_mut(index).expect("the index is in use");
+        // SAFETY: this holds the lock, as `insert` did, and the old use is dropped next.
+        unsafe { std::mem::replace(&mut node.kind, KindUse::new(kind, log)).end(log) };
+    }
+
     #[inline(always)]
     pub fn remove(&mut self, index: u32) {
         let node = self.nodes.get_mut(index).expect("the index is in use");

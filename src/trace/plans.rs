@@ -16,20 +16,26 @@ pub fn plan_for(
     trigger: Trigger,
     step: impl FnOnce() -> Step,
 ) -> Result<Arc<Plan>> {
-    let (resumed, declaration) = context::with(|context| {
-        let declaration = context.probe.as_ref().map(|probe| probe.declaration.clone());
-        (context.resumed.take(), declaration)
-    });
+    known_plan(runtime, key).map_or_else(|| new_plan(runtime, key, trigger, step()), Ok)
+}
+
+pub(super) fn known_plan(runtime: &Runtime, key: Fingerprint) -> Option<Arc<Plan>> {
+    let (resumed, is_declaring) = context::with(|context| (context.resumed.take(), context.probe.is_some()));
     if let Some(variations) = resumed {
         runtime.history().restore(variations);
     }
     // A cached plan may be from before the step's sizes were declared.
-    if declaration.is_none()
-        && let Some(plan) = runtime.cached_plan(key)
-    {
-        return Ok(plan);
-    }
-    let (plan, report) = runtime.compile(key, step(), trigger, declaration.as_deref())?;
+    if is_declaring { None } else { runtime.cached_plan(key) }
+}
+
+pub(super) fn new_plan(
+    runtime: &Runtime,
+    key: Fingerprint,
+    trigger: Trigger,
+    step: Step,
+) -> Result<Arc<Plan>> {
+    let declaration = context::with(|context| context.probe.as_ref().map(|probe| probe.declaration.clone()));
+    let (plan, report) = runtime.compile(key, step, trigger, declaration.as_deref())?;
     context::with(|context| {
         if let Some(probe) = &mut context.probe {
             probe.programs.extend(plan.programs().map(|program| program.key));

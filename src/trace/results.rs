@@ -106,6 +106,21 @@ impl NodeValues {
         }
     }
 
+    /// With these results, in any order, kept on their own.
+    pub fn given(
+        count: usize,
+        values: &[(usize, SharedStored)],
+        is_referenced: impl Fn(usize) -> bool,
+    ) -> NodeValues {
+        let blank = |result| if is_referenced(result) { ResultState::Pending } else { ResultState::Released };
+        let mut states = Parts::from_iter((0..count).map(blank));
+        for (result, stored) in values {
+            states[*result] = ResultState::Own(stored.clone());
+        }
+        let pending = states.values().iter().filter(|state| matches!(state, ResultState::Pending)).count();
+        NodeValues { states, pending, progress: None, rows: None, verdict: None, place: None }
+    }
+
     /// Ends what `step` has promised. The first value stands, since another thread may have read it.
     pub fn settle(
         &mut self,

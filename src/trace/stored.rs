@@ -72,7 +72,8 @@ fn recompute(recomputation: Recomputation, site: Site) -> Result<Buffer> {
         let inputs = inputs.into_iter().zip(graph.inputs()).map(moved).collect::<Result<_>>()?;
         let evidence = plan.blank_evidence();
         Execution::new(runtime, device, Inputs::of(plan, inputs), scalars, evidence, &mut |_, _| {})?
-            .run_alone()?.0
+            .run_alone()?
+            .0
     };
     judgement.of(results)
 }

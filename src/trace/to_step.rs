@@ -42,7 +42,7 @@ impl Snapshot {
     }
 
     /// The kind and the line of each entry.
-    fn ops(&self) -> Vec<(Arc<Kind>, Site)> {
+    pub(super) fn ops(&self) -> Vec<(Arc<Kind>, Site)> {
         let mut cursor = LogCursor::default();
         let op = |at| {
             let node = cursor.node(at);

@@ -7,6 +7,7 @@ mod expand;
 mod inline;
 mod outline;
 mod prune;
+mod rows;
 mod sum_rows;
 
 pub use batch::batch;
@@ -15,3 +16,4 @@ pub use expand::{Origin, expand_macros};
 pub use inline::inline;
 pub use outline::calls_between_collectives;
 pub use prune::prune;
+pub use rows::with_rows;

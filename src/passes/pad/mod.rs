@@ -40,6 +40,8 @@ use crate::target::{Target, cost};
 
 /// What became of a step.
 pub struct Decision {
+    /// The hash of its form.
+    pub form: Fingerprint,
     pub lease: Lease,
     /// `None` unless its sizes vary. It says what they were padded to, or else why they must be exact.
     pub outcome: Option<Result<String, String>>,

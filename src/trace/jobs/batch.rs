@@ -82,7 +82,8 @@ impl Batcher {
         let mut jobs = Vec::from_iter(jobs.into_iter().map(Some));
         let is_recurring = last_round.is_some_and(|last| last + 1 == round);
         for batch in batches {
-            let seated = batch.into_iter().enumerate().filter_map(|(row, job)| Some((row, jobs[job?].take()?)));
+            let seated =
+                batch.into_iter().enumerate().filter_map(|(row, job)| Some((row, jobs[job?].take()?)));
             let (rows, jobs): (Vec<usize>, Vec<Job>) = seated.unzip();
             match self.prepare(&jobs, &rows, capacity, is_recurring) {
                 Some(Ok((execution, stacks))) => self.run(execution, &stacks, jobs, &rows, in_flight),
@@ -94,7 +95,8 @@ impl Batcher {
 
     /// Returns whether there are new ones.
     fn note_differences(&mut self, jobs: &[Job]) -> bool {
-        let identity = |input: &SharedStored| input.lock().buffer().map_or(Arc::as_ptr(input).addr(), Buffer::address);
+        let identity =
+            |input: &SharedStored| input.lock().buffer().map_or(Arc::as_ptr(input).addr(), Buffer::address);
         let (first, _) = &jobs[0];
         let mut has_grown = false;
         for (number, differs) in self.differences.inputs.iter_mut().enumerate().filter(|it| !*it.1) {
@@ -103,7 +105,8 @@ impl Batcher {
             has_grown |= *differs;
         }
         for (number, differs) in self.differences.scalars.iter_mut().enumerate().filter(|it| !*it.1) {
-            *differs = jobs.iter().any(|(job, _)| job.snapshot.scalars[number] != first.snapshot.scalars[number]);
+            *differs =
+                jobs.iter().any(|(job, _)| job.snapshot.scalars[number] != first.snapshot.scalars[number]);
             has_grown |= *differs;
         }
         has_grown
@@ -143,13 +146,25 @@ impl Batcher {
             }
             let evidence = plan.blank_evidence();
             let inputs = Inputs::of(plan, inputs);
-            Ok((Execution::new(self.runtime.clone(), self.device, inputs, scalars, evidence, &mut |_, _| {})?, stacks))
+            Ok((
+                Execution::new(self.runtime.clone(), self.device, inputs, scalars, evidence, &mut |_, _| {})?,
+                stacks,
+            ))
         }))
     }
 
-    fn input(&self, jobs: &[Job], rows: &[usize], capacity: usize, number: usize, is_recurring: bool) -> Result<Buffer> {
+    fn input(
+        &self,
+        jobs: &[Job],
+        rows: &[usize],
+        capacity: usize,
+        number: usize,
+        is_recurring: bool,
+    ) -> Result<Buffer> {
         let ty = &self.solo.graph[self.solo.graph.inputs()[number]].ty;
-        let buffer = |(job, _): &Job, need| stored::to_device(&job.inputs[number], ty, &self.runtime, self.device, need);
+        let buffer = |(job, _): &Job, need| {
+            stored::to_device(&job.inputs[number], ty, &self.runtime, self.device, need)
+        };
         if !self.differences.inputs[number] {
             return buffer(&jobs[0], Need::Plain);
         }
@@ -168,7 +183,14 @@ impl Batcher {
         Ok(whole)
     }
 
-    fn run(&self, execution: Execution, stacks: &[Option<Type>], jobs: Vec<Job>, rows: &[usize], in_flight: &mut InFlight) {
+    fn run(
+        &self,
+        execution: Execution,
+        stacks: &[Option<Type>],
+        jobs: Vec<Job>,
+        rows: &[usize],
+        in_flight: &mut InFlight,
+    ) {
         let mut members = Vec::with_capacity(jobs.len());
         // Dropping the snapshots frees the last other handle to each donatable stack.
         for (Submission { mut snapshot, inputs, .. }, reply) in jobs {

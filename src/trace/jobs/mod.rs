@@ -47,7 +47,9 @@ pub(super) fn offer(
     let answer = attendance.submit(Submission { snapshot, key, inputs, trigger });
     context::with(|context| context.job = Some(attendance));
     match answer {
-        Answer::Launched(queued) => queued.map(|queued| context::with(|it| it.in_flight.add(queued))).map(|()| None),
+        Answer::Launched(queued) => {
+            queued.map(|queued| context::with(|it| it.in_flight.add(queued))).map(|()| None)
+        }
         Answer::Declined(snapshot) => Ok(Some(*snapshot)),
     }
 }

@@ -43,7 +43,9 @@ pub fn assign(seats: &[Option<Seat>], capacity: usize) -> Vec<Vec<Option<usize>>
     let mut standing = Vec::new();
     for (job, seat) in seats.iter().enumerate() {
         let seat = seat.filter(|seat| seat.capacity == capacity);
-        match seat.map(|seat| &mut by_stack.entry(seat.stack).or_insert_with(|| vec![None; capacity])[seat.row]) {
+        match seat
+            .map(|seat| &mut by_stack.entry(seat.stack).or_insert_with(|| vec![None; capacity])[seat.row])
+        {
             Some(row @ None) => *row = Some(job),
             _ => standing.push(job),
         }
