@@ -6,6 +6,7 @@ mod array;
 mod collective;
 mod contract;
 mod control_flow;
+pub mod mask;
 pub mod scalar;
 
 use array::Array;

@@ -166,10 +166,10 @@ impl Jobs {
                 let (meeting, attendances) =
                     Meeting::new(runtime.place(device), (share..workers).step_by(devices.len()).len());
                 let (runtime, steps, work) = (&runtime, &steps, &work);
-                start_thread(scope, move || serve(&meeting, runtime, device, steps))?;
+                start_thread(scope, "job launcher", move || serve(&meeting, runtime, device, steps))?;
                 for attendance in attendances {
                     let sender = sender.clone();
-                    start_thread(scope, move || work(device, attendance, sender))
+                    start_thread(scope, "job", move || work(device, attendance, sender))
                         .inspect_err(|_| queue.lock().by_ref().for_each(drop))?;
                 }
             }
@@ -214,8 +214,12 @@ fn outcome_of<T>(job: impl FnOnce() -> Result<T, JobError>) -> Result<T, JobErro
     outcome.unwrap_or_else(|panic| Err(format!("the job panicked: {}", panic_text(&*panic)).into()))
 }
 
-fn start_thread<'a>(scope: &'a std::thread::Scope<'a, '_>, work: impl FnOnce() + Send + 'a) -> Result<()> {
+fn start_thread<'a>(
+    scope: &'a std::thread::Scope<'a, '_>,
+    name: &str,
+    work: impl FnOnce() + Send + 'a,
+) -> Result<()> {
     let started =
-        std::thread::Builder::new().name("job".into()).stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn_scoped(scope, work);
     started.map(drop).map_err(|error| Error::Run(format!("cannot start a thread for a job: {error}")))
 }

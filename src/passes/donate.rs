@@ -1,7 +1,7 @@
 //! Chooses which outputs overwrite which inputs.
 
 use super::segment::Cut;
-use crate::ir::{Graph, Op, PerNode};
+use crate::ir::{Graph, Node, Op, PerNode};
 
 /// A segment donates an input if most of its invocations can spare it. An invocation that cannot gets a copy at run time,
 /// which is far cheaper than a second program.
@@ -26,6 +26,14 @@ fn pairs(graph: &Graph, mut spare: Vec<bool>) -> Vec<(usize, usize)> {
     for (_, node) in graph.iter() {
         let updated = match &node.op {
             op if op.is_update() => &node.operands[..1],
+            // A loop updates its carries where they lie.
+            &Op::Result(number, _) => match &graph[node.operands[0]] {
+                Node { op: Op::While(_), operands, .. } => &operands[number..=number],
+                Node { op: Op::Scan(_, scan), operands, .. } if number < scan.carries => {
+                    &operands[number..=number]
+                }
+                _ => &[],
+            },
             Op::Shard(_) => &node.operands[..],
             op if op.is_elementwise() => &node.operands[..],
             _ => &[],

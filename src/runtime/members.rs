@@ -4,25 +4,44 @@
 use std::sync::Arc;
 
 use super::executor::{Column, Origin};
-use super::stacks::Row;
+use super::stacks::{Row, Stack};
 use super::verdict::Dependences;
-use super::{Buffer, Evidence, Execution, Outputs, Queued, Rows, Runtime};
+use super::{Buffer, Evidence, Execution, Outputs, Queued, RowOf, Rows, Runtime};
 use crate::passes::step::Step;
 use crate::types::{Result, Type};
 
-/// Where a buffer lies, if it is a row.
-#[derive(Clone, Copy)]
+/// Where a row lies. It does not hold the row.
+#[derive(Clone)]
 pub struct Seat {
-    /// Tells its stack from any other.
-    pub stack: usize,
-    pub capacity: usize,
+    stack: Arc<Stack>,
     pub row: usize,
+}
+
+impl Seat {
+    /// Tells its stack from any other.
+    pub fn stack(&self) -> usize {
+        Arc::as_ptr(&self.stack).addr()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.stack.ty.shape[0]
+    }
+
+    /// Its stack, unless that has been given up.
+    pub fn whole(&self) -> Option<Buffer> {
+        self.stack.state.lock().whole.clone()
+    }
 }
 
 impl Buffer {
     pub fn seat(&self) -> Option<Seat> {
-        let Row { stack, index } = Row::of(self)?;
-        Some(Seat { stack: Arc::as_ptr(stack).addr(), capacity: stack.ty.shape[0], row: *index })
+        Row::of(self).map(|row| Seat { stack: row.stack.clone(), row: row.index })
+    }
+}
+
+impl Rows {
+    pub fn seat(&self, row: RowOf) -> Seat {
+        Seat { stack: self.0[row.stack as usize].clone(), row: row.index as usize }
     }
 }
 
@@ -45,23 +64,15 @@ impl Runtime {
         Evidence::new(dependences.into())
     }
 
-    /// A `ty` that has each buffer in the row with its number, and whether that took a copy.
-    pub(crate) fn stack_of_members(&self, rows: &[(usize, Buffer)], ty: &Type) -> Result<(Buffer, bool)> {
+    /// A `ty` that has a copy of each buffer in the row with its number.
+    pub(crate) fn stack_of_members(&self, rows: &[(usize, Buffer)], ty: &Type) -> Result<Buffer> {
         let (_, first) = &rows[0];
-        if let Some(Row { stack, .. }) = Row::of(first).filter(|row| row.stack.ty == *ty) {
-            let is_in_place = |(index, row): &(usize, Buffer)| {
-                Row::of(row).is_some_and(|row| row.index == *index && Arc::ptr_eq(&row.stack, stack))
-            };
-            if let Some(whole) = stack.state.lock().whole.clone().filter(|_| rows.iter().all(is_in_place)) {
-                return Ok((whole, false));
-            }
-        }
         // An idle row gets numbers that are as harmless as a member's.
         let mut all = vec![first.clone(); ty.shape[0]];
         for (index, row) in rows {
             all[*index] = row.clone();
         }
-        Ok((self.stacked(&all, ty, ty)?, true))
+        self.stacked(&all, ty, ty)
     }
 
     /// A buffer for each of these rows of `whole`.

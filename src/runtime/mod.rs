@@ -48,7 +48,7 @@ pub use diagnostics::metrics::Metrics;
 pub use executor::{Contribution, Execution, Outputs};
 pub use in_flight::{InFlight, Queued};
 pub use inputs::Inputs;
-pub use members::Seat;
+pub use members::{BatchOutputs, Seat};
 use parking_lot::Mutex;
 pub use plan::Plan;
 pub use recompute::Recomputation;

@@ -77,11 +77,8 @@ impl Tensor {
         if self.numel() > MAX_READ_FLAGS {
             return Tensor::of_size(self.sum(..).read_size(op), |count| self.first_true_positions(count));
         }
-        let flags = trace::read_mask(self.handle(), Trigger::here(op));
-        Tensor::of_size(flags, |flags| {
-            let positions = (0i64..).zip(flags.bytes()).filter(|&(_, &flag)| flag != 0).map(|it| it.0);
-            Tensor::new(Vec::from_iter(positions))
-        })
+        let positions = trace::true_positions(self.handle(), Trigger::here(op));
+        Tensor::of_size(positions, |positions| Tensor::from_slice(&positions, positions.len()))
     }
 
     /// The first `size` of those, and then -1.

@@ -17,10 +17,11 @@ use super::meeting::Attendance;
 use super::recorder::Recorder;
 use super::results::Stored;
 use crate::distributed::Rank;
+use crate::interpret::mask::Numbers;
 use crate::ir::Fingerprint;
 use crate::passes::pad::{Declaration, Lease, Variations};
 use crate::runtime::{InFlight, Recompile, Runtime};
-use crate::types::{DType, Literal};
+use crate::types::DType;
 
 #[derive(Default)]
 pub struct Context {
@@ -49,7 +50,7 @@ pub struct Context {
     /// While dynamic batching launches its cells.
     pub(super) is_in_machine: bool,
     /// The arrays that the host made its last mask of, and their values.
-    pub(super) mask_operands: Vec<(Weak<Mutex<Stored>>, Arc<Literal>)>,
+    pub(super) mask_operands: Vec<(Weak<Mutex<Stored>>, Numbers)>,
     will_be_emptied: bool,
 }
 

@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use rustc_hash::FxHashMap;
 
+use super::promise::Promise;
 use super::results::SharedStored;
 use super::snapshot::Snapshot;
 use crate::ir::Fingerprint;
-use crate::runtime::{Place, Queued, Trigger};
+use crate::runtime::{BatchOutputs, Evidence, Place, Seat, Suspect, Trigger};
 use crate::types::Result;
 
 /// The system may take a core from any thread for about this long.
@@ -21,17 +22,25 @@ const PATIENCE: Duration = Duration::from_millis(5);
 /// Before their first steps, jobs make their models and load their data.
 const FIRST_PATIENCE: Duration = Duration::from_millis(100);
 
+pub enum Input {
+    /// An earlier batch left it there. Most are so, and never get a buffer.
+    Row(Seat),
+    Other(SharedStored),
+}
+
 /// One job's step.
 pub struct Submission {
     pub snapshot: Snapshot,
     pub key: Fingerprint,
-    pub inputs: Vec<SharedStored>,
+    pub inputs: Vec<Input>,
+    /// The inputs that may depend on bad data, by their numbers.
+    pub suspects: Vec<(usize, Suspect)>,
     pub trigger: Trigger,
 }
 
 pub enum Answer {
-    /// It was one of a batch.
-    Launched(Result<Queued>),
+    /// It was the member in this row of a batch, and the job is to keep its own promise.
+    Launched { promise: Promise, evidence: Evidence, batch: Result<Arc<BatchOutputs>>, row: usize },
     /// The job is to run it alone.
     Declined(Box<Snapshot>),
 }

@@ -46,7 +46,7 @@ pub use handle::{ExtraHandles, Handle, List};
 pub use kind::Kind;
 pub use kinds::Signature;
 pub use node::{QuickGuard, QuickLock};
-pub use on_host::read_mask;
+pub use on_host::true_positions;
 pub use plans::{assert_no_recompile, plan_for, resume_variations, variations};
 pub use precompile::precompile;
 pub use record::{

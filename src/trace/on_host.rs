@@ -7,49 +7,50 @@ use std::sync::{Arc, Weak};
 
 use super::capture::{Captured, capture};
 use super::{Handle, context, evaluate, stored};
-use crate::interpret;
-use crate::ir::{Binary, Op, Reduction, Unary};
+use crate::interpret::mask::{self, Numbers, is_supported, numbers_of};
 use crate::runtime::Trigger;
-use crate::types::{Literal, Result};
+use crate::transform::inline;
+use crate::types::Result;
 
-/// The interpreter takes about a millisecond over this many, which is the least that a step and a wait cost a busy accelerator.
+/// The host takes as long over this many as a launch and a wait do.
 const MAX_ELEMENTS: usize = 1 << 18;
 
+/// The row-major position of each flag that holds.
 #[track_caller]
-pub fn read_mask(mask: &Handle, trigger: Trigger) -> Result<Arc<Literal>> {
-    let Captured { graph, arrays, scalars, .. } = capture(&[], &[mask], &[], |it| !is_exact(&it.kind().op));
-    let elements = graph.iter().map(|(_, node)| node.ty.elements()).fold(0, usize::saturating_add);
-    if elements > MAX_ELEMENTS || graph.len() == arrays.len() {
-        drop(arrays);
-        return evaluate::read(mask, trigger);
-    }
-    let earlier = context::with(|context| std::mem::take(&mut context.mask_operands));
-    let mut operands = Vec::new();
-    for array in &arrays {
-        let stored = if array.is_pending() { Weak::new() } else { Arc::downgrade(&stored::settled(array)?) };
-        let literal = match earlier.iter().find(|(known, _)| known.ptr_eq(&stored)) {
-            Some((_, literal)) => literal.clone(),
-            None => evaluate::read(array, trigger)?,
-        };
-        operands.push((Arc::downgrade(&stored::settled(array)?), literal));
-    }
-    let literals = Vec::from_iter(operands.iter().map(|(_, literal)| &**literal));
-    let mask = interpret::evaluate(&graph, &literals, &scalars)?.remove(0);
-    context::with(|context| context.mask_operands = operands);
-    Ok(mask.into())
+pub fn true_positions(flags: &Handle, trigger: Trigger) -> Result<Vec<i64>> {
+    Ok(match on_host(flags, trigger)? {
+        Some(flags) => (0..).zip(&*flags).filter(|&(_, &flag)| flag != 0.0).map(|it| it.0).collect(),
+        None => (0..)
+            .zip(evaluate::read(flags, trigger)?.bytes())
+            .filter(|&(_, &flag)| flag != 0)
+            .map(|it| it.0)
+            .collect(),
+    })
 }
 
-/// Whether the op only moves or compares elements, so that the host and every device agree on its result.
-fn is_exact(op: &Op) -> bool {
-    match op {
-        Op::Scalar(..) | Op::Constant(..) | Op::Iota(..) | Op::Broadcast { .. } | Op::Reshape(_) => true,
-        Op::Transpose(_) | Op::Slice { .. } | Op::DynamicSlice { .. } => true,
-        Op::Compare(_) | Op::Unary(Unary::Not) | Op::Binary(Binary::And | Binary::Or) => true,
-        Op::Reduce(Reduction::Max | Reduction::Min, _) => true,
-        Op::Call(function) => {
-            let mut ops = function.body.iter().map(|(_, node)| &node.op);
-            ops.all(|op| matches!(op, Op::Input(..)) || is_exact(op))
-        }
-        _ => false,
+#[track_caller]
+fn on_host(flags: &Handle, trigger: Trigger) -> Result<Option<Numbers>> {
+    let is_boundary = |array: &Handle| !is_supported(&array.kind().op, array.kind().ty.dtype);
+    let Captured { graph, arrays, scalars, .. } = capture(&[], &[flags], &[], is_boundary);
+    let (graph, _) = inline(&graph, &|_| false);
+    let elements = graph.iter().map(|(_, node)| node.ty.elements()).fold(0, usize::saturating_add);
+    if elements > MAX_ELEMENTS || graph.len() == arrays.len() {
+        return Ok(None);
     }
+    let earlier = context::with(|context| std::mem::take(&mut context.mask_operands));
+    let mut places = Vec::new();
+    let mut operands = Vec::new();
+    for array in &arrays {
+        let place = if array.is_pending() { Weak::new() } else { Arc::downgrade(&stored::settled(array)?) };
+        let numbers = match earlier.iter().find(|(known, _)| known.ptr_eq(&place)) {
+            Some((_, numbers)) => Some(numbers.clone()),
+            None => numbers_of(&*evaluate::read(array, trigger)?),
+        };
+        let Some(numbers) = numbers else { return Ok(None) };
+        places.push(Arc::downgrade(&stored::settled(array)?));
+        operands.push(numbers);
+    }
+    let flags = mask::evaluate(&graph, &operands, &scalars);
+    context::with(|context| context.mask_operands = places.into_iter().zip(operands).collect());
+    Ok(flags)
 }

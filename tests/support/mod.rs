@@ -1,5 +1,6 @@
 //! The generator of programs and the properties checked on them, shared with `fuzz/`.
 
+pub mod dynamic;
 pub mod generate;
 mod generate_control_flow;
 mod generate_ops;

@@ -1,21 +1,17 @@
-//! Cuts calls into the basic blocks of the user's program: the stretches between the places where it has ever branched.
-//!
-//! Each run of a block is an *instance*. Those with the same wiring inside are of one *cell*, such as a tree's inner node.
+//! Sorts the runs of the program's [blocks](super::blocks). Each run is an *instance*, and those with the same wiring inside are of one *cell*,
+//! such as a tree's inner node.
 
 use std::ops::Range;
 
 use indexmap::IndexMap;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::FxBuildHasher;
 
+use super::blocks::{APART, Branches};
 use super::dataflow::{Dataflow, Operand};
 use super::joins::{self, Join};
-use super::memory::Branches;
 use crate::ir::{Fingerprint, Graph, Id};
 use crate::transform::{expand_macros, prune};
 use crate::types::Site;
-
-/// Stands for the ends of the step, and for a join. No statement has this name.
-const OUTSIDE: u64 = 0;
 
 pub struct Cell {
     pub key: Fingerprint,
@@ -69,8 +65,8 @@ impl Cells {
         flow.wanted.iter().map(|&(_, value)| value).chain(seed).for_each(|value| is_wanted[value] = true);
         let (mut joins, calls) = joins::find(flow, calls, &is_wanted);
         let name =
-            |call: &usize| if joins.contains_key(call) { OUTSIDE } else { flow.statement(*call).name.exact };
-        let blocks = blocks(&Vec::from_iter(calls.iter().map(name)), branches);
+            |call: &usize| if joins.contains_key(call) { APART } else { flow.statement(*call).name.exact };
+        let blocks = branches.blocks(&Vec::from_iter(calls.iter().map(name)));
 
         let mut makers = vec![None; flow.values.len()];
         // For each value that leaves its instance, whether a gradient comes back.
@@ -160,21 +156,6 @@ impl Cells {
 
 pub fn passes_gradient(flow: &Dataflow, call: usize) -> bool {
     flow.operands(call).iter().any(|operand| operand.is_watched)
-}
-
-/// The positions of each block's calls, given their names.
-fn blocks(names: &[u64], branches: &mut Branches) -> Vec<Range<usize>> {
-    let all = || names.iter().copied();
-    let mut edges = FxHashSet::from_iter([OUTSIDE].into_iter().chain(all()).zip(all().chain([OUTSIDE])));
-    edges.iter().for_each(|&(from, to)| branches.note(from, to));
-    edges.retain(|&(from, to)| from != OUTSIDE && to != OUTSIDE && branches.is_straight(from, to));
-    let mut blocks = Vec::new();
-    let mut start = 0;
-    for block in names.chunk_by(|&from, &to| edges.contains(&(from, to))) {
-        blocks.push(start..start + block.len());
-        start += block.len();
-    }
-    blocks
 }
 
 /// Describes one instance after another.

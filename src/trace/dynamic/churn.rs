@@ -13,8 +13,8 @@ use crate::types::Site;
 
 /// An ordinary program has a few forms of step, such as its first, its last and an evaluation.
 const FREE_FORMS: f64 = 6.0;
-/// Cells compile each statement a few times. Wiring that has compiled each this often will not be met again.
-const COMPILES_PER_STATEMENT: f64 = 128.0;
+/// Cells compile each statement a few times. Forms that only rewire the same statements may do so this often.
+const COMPILES_PER_STATEMENT: f64 = 16.0;
 /// A thread forgets all once it knows this many statements or forms.
 pub const MAX_REMEMBERED: usize = 1 << 16;
 
@@ -42,24 +42,41 @@ impl Name {
     }
 }
 
+/// How many calls have been compiled in steps with some statement.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+struct Debt {
+    all: f64,
+    /// In steps that had the very statements of an earlier one.
+    rewired: f64,
+}
+
 #[derive(Default)]
 pub struct Churn {
-    forms: FxHashSet<Fingerprint>,
+    /// Each form, and each set of statements.
+    met: FxHashSet<Fingerprint>,
     /// By exact names.
     known: FxHashSet<u64>,
-    /// By names at any size: how many calls have been compiled in steps with that statement.
-    debts: FxHashMap<u64, f64>,
+    /// By names at any size.
+    debts: FxHashMap<u64, Debt>,
 }
 
 impl Churn {
     /// `names` are those of a step's calls, of which the compiler saw this `share`.
     pub fn note_compiled(&mut self, names: &[Name], form: Fingerprint, share: f64) {
-        if self.known.len().max(self.forms.len()) > MAX_REMEMBERED {
+        if self.known.len().max(self.met.len()) > MAX_REMEMBERED {
             *self = Churn::default();
         }
         self.known.extend(names.iter().map(|name| name.exact));
-        if self.forms.insert(form) {
-            self.charge(names, self.debt(names) + share * names.len() as f64);
+        if self.met.insert(form) {
+            let mut statements = Vec::from_iter(FxHashSet::from_iter(names.iter().map(|name| name.any_size)));
+            statements.sort_unstable();
+            let compiled = (share * names.len() as f64).max(statements.len() as f64);
+            let is_rewired = !self.met.insert(Fingerprint::of(&statements));
+            let Debt { all, rewired } = self.debt(names);
+            self.charge(
+                names,
+                Debt { all: all + compiled, rewired: rewired + if is_rewired { compiled } else { 0.0 } },
+            );
         }
     }
 
@@ -68,9 +85,10 @@ impl Churn {
         let statements = FxHashSet::from_iter(names.iter().map(|name| name.exact));
         let new = statements.difference(&self.known).count();
         let debt = self.debt(names);
-        let allowed = (FREE_FORMS * names.len() as f64).min(COMPILES_PER_STATEMENT * statements.len() as f64);
+        let has_had_enough = debt.all > FREE_FORMS * names.len() as f64
+            || debt.rewired > COMPILES_PER_STATEMENT * statements.len() as f64;
         // A cell for each new statement would take longer to compile than the step.
-        let is_in_debt = debt > allowed && 4 * new <= names.len();
+        let is_in_debt = has_had_enough && 4 * new <= names.len();
         if is_in_debt && new > 0 {
             self.known.extend(statements);
             self.charge(names, debt);
@@ -79,16 +97,20 @@ impl Churn {
     }
 
     /// What three calls in four owe at least. Another model shares few statements with this one, since its layers' names differ.
-    fn debt(&self, names: &[Name]) -> f64 {
-        let mut debts =
-            Vec::from_iter(names.iter().map(|name| self.debts.get(&name.any_size).map_or(0.0, |it| *it)));
-        if debts.is_empty() { 0.0 } else { *debts.select_nth_unstable_by(names.len() / 4, f64::total_cmp).1 }
+    fn debt(&self, names: &[Name]) -> Debt {
+        let mut debts = Vec::from_iter(
+            names.iter().map(|name| self.debts.get(&name.any_size).copied().unwrap_or_default()),
+        );
+        if debts.is_empty() {
+            return Debt::default();
+        }
+        *debts.select_nth_unstable_by(names.len() / 4, |a, b| a.all.total_cmp(&b.all)).1
     }
 
-    fn charge(&mut self, names: &[Name], debt: f64) {
+    fn charge(&mut self, names: &[Name], debt: Debt) {
         for name in names {
             let own = self.debts.entry(name.any_size).or_default();
-            *own = own.max(debt);
+            *own = if debt > *own { debt } else { *own };
         }
     }
 }

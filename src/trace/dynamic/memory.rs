@@ -3,6 +3,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::blocks::Branches;
 use super::churn::{Churn, MAX_REMEMBERED, Recent};
 use crate::ir::Fingerprint;
 use crate::runtime::Place;
@@ -63,29 +64,5 @@ impl Memory {
             used.push((rows + rows / 2).next_power_of_two());
             used[used.len() - 1]
         })
-    }
-}
-
-/// The control flow of the user's program, as far as it has been seen. Statements go by their exact names.
-#[derive(Default)]
-pub struct Branches {
-    /// `None` if there have been several.
-    next: FxHashMap<u64, Option<u64>>,
-    previous: FxHashMap<u64, Option<u64>>,
-}
-
-impl Branches {
-    pub fn note(&mut self, from: u64, to: u64) {
-        if self.next.len() > MAX_REMEMBERED {
-            *self = Branches::default();
-        }
-        for (neighbours, own, other) in [(&mut self.next, from, to), (&mut self.previous, to, from)] {
-            neighbours.entry(own).or_insert(Some(other)).take_if(|known| *known != other);
-        }
-    }
-
-    /// Whether the one has only ever been followed by the other, and that one has followed no other.
-    pub fn is_straight(&self, from: u64, to: u64) -> bool {
-        self.next.get(&from) == Some(&Some(to)) && self.previous.get(&to) == Some(&Some(from))
     }
 }

@@ -6,6 +6,7 @@
 //! - Once new wiring has cost too many compiles ([`churn`]), the calls are cut into [`cells`], which get a [`schedule`]. The [`machine`] runs
 //!   each cell's instances together, over tables of values and of indices.
 
+mod blocks;
 mod cells;
 pub(super) mod churn;
 mod dataflow;

@@ -6,11 +6,10 @@ use super::seats::{self, Capacity};
 use crate::ir::{Fingerprint, Op};
 use crate::passes::members::{Differences, Estimate, MemberStep};
 use crate::passes::step::Step;
-use crate::runtime::{Buffer, Evidence, Execution, InFlight, Inputs, Runtime, Suspect};
-use crate::trace::meeting::{Answer, Reply, Submission};
+use crate::runtime::{Buffer, Evidence, Execution, InFlight, Inputs, Runtime, Seat, Suspect};
+use crate::trace::meeting::{Answer, Input, Reply, Submission};
 use crate::trace::plan_for;
 use crate::trace::promise::Promise;
-use crate::trace::results::{SharedStored, Stored};
 use crate::trace::stored::{self, Need};
 use crate::types::{Literal, Result, Type};
 
@@ -62,8 +61,8 @@ impl Batcher {
         }
     }
 
-    /// Answers each job.
-    pub fn launch(&mut self, jobs: Vec<Job>, round: u64, in_flight: &mut InFlight) {
+    /// Declines some jobs at once, and gives the answers for the others.
+    pub fn launch(&mut self, jobs: Vec<Job>, round: u64, in_flight: &mut InFlight) -> Vec<(Reply, Answer)> {
         let last_round = self.last_round.replace(round);
         if self.note_differences(&jobs) || last_round.is_none() {
             let step = MemberStep::new(&self.solo, &self.differences);
@@ -71,32 +70,44 @@ impl Batcher {
             let estimate = step.estimate(self.runtime.target(), jobs.len()).filter(|_| !is_sharded);
             self.member = estimate.map(|estimate| (step, estimate));
         }
-        let Some((_, estimate)) = &self.member else { return decline(jobs) };
+        let Some((_, estimate)) = &self.member else {
+            decline(jobs);
+            return Vec::new();
+        };
         let capacity = self.capacity.choose(jobs.len(), estimate);
         let seat = |(job, _): &Job| {
             let own = job.inputs.iter().zip(&self.differences.inputs).filter(|(_, differs)| **differs);
             // The last is likeliest to be an optimizer's, which no other step moves.
-            own.rev().find_map(|(input, _)| input.lock().buffer()?.seat())
+            let seat = own.rev().find_map(|(input, _)| seat_of(input))?;
+            (seat.capacity() == capacity).then(|| [seat.stack(), seat.row])
         };
         let batches = seats::assign(&Vec::from_iter(jobs.iter().map(seat)), capacity);
         let mut jobs = Vec::from_iter(jobs.into_iter().map(Some));
         let is_recurring = last_round.is_some_and(|last| last + 1 == round);
+        let mut answers = Vec::new();
         for batch in batches {
             let seated =
                 batch.into_iter().enumerate().filter_map(|(row, job)| Some((row, jobs[job?].take()?)));
             let (rows, jobs): (Vec<usize>, Vec<Job>) = seated.unzip();
             match self.prepare(&jobs, &rows, capacity, is_recurring) {
-                Some(Ok((execution, stacks))) => self.run(execution, &stacks, jobs, &rows, in_flight),
+                Some(Ok((execution, stacks))) => {
+                    answers.extend(self.run(execution, &stacks, jobs, &rows, in_flight))
+                }
                 // Nothing has run, and each job meets for itself whatever was its own fault.
                 _ => decline(jobs),
             }
         }
+        answers
     }
 
     /// Returns whether there are new ones.
     fn note_differences(&mut self, jobs: &[Job]) -> bool {
-        let identity =
-            |input: &SharedStored| input.lock().buffer().map_or(Arc::as_ptr(input).addr(), Buffer::address);
+        let identity = |input: &Input| match input {
+            Input::Row(seat) => [seat.stack(), seat.row],
+            Input::Other(stored) => {
+                [stored.lock().buffer().map_or(Arc::as_ptr(stored).addr(), Buffer::address), 0]
+            }
+        };
         let (first, _) = &jobs[0];
         let mut has_grown = false;
         for (number, differs) in self.differences.inputs.iter_mut().enumerate().filter(|it| !*it.1) {
@@ -163,19 +174,30 @@ impl Batcher {
     ) -> Result<Buffer> {
         let ty = &self.solo.graph[self.solo.graph.inputs()[number]].ty;
         let buffer = |(job, _): &Job, need| {
-            stored::to_device(&job.inputs[number], ty, &self.runtime, self.device, need)
+            let stored = stored::settled(&job.snapshot.input(number))?;
+            stored::to_device(&stored, ty, &self.runtime, self.device, need)
         };
         if !self.differences.inputs[number] {
             return buffer(&jobs[0], Need::Plain);
+        }
+        let mut seats = jobs.iter().map(|(job, _)| seat_of(&job.inputs[number])).zip(rows).peekable();
+        if let Some(first) = seats.peek().and_then(|(seat, _)| seat.clone())
+            && first.capacity() == capacity
+            && seats
+                .all(|(seat, &row)| seat.is_some_and(|seat| [seat.stack(), seat.row] == [first.stack(), row]))
+            && let Some(whole) =
+                first.whole().filter(|whole| self.runtime.owns(whole) && whole.device() == self.device)
+        {
+            return Ok(whole);
         }
         let mut own = Vec::with_capacity(jobs.len());
         for (&row, job) in rows.iter().zip(jobs) {
             own.push((row, buffer(job, Need::Rearranged)?));
         }
         let ty = ty.stacked(capacity);
-        let (whole, is_copy) = self.runtime.stack_of_members(&own, &ty)?;
+        let whole = self.runtime.stack_of_members(&own, &ty)?;
         // What the next step will read again, such as a job's own data, moves into the stack.
-        if is_copy && is_recurring && !self.solo.donatable[number] && !self.runtime.is_dry_run() {
+        if is_recurring && !self.solo.donatable[number] && !self.runtime.is_dry_run() {
             for ((job, _), row) in jobs.iter().zip(self.runtime.rows_of_members(whole.clone(), &ty, rows)) {
                 stored::replace_copy(&job.snapshot.input(number), row, &self.runtime);
             }
@@ -190,32 +212,29 @@ impl Batcher {
         jobs: Vec<Job>,
         rows: &[usize],
         in_flight: &mut InFlight,
-    ) {
+    ) -> Vec<(Reply, Answer)> {
         let mut members = Vec::with_capacity(jobs.len());
         // Dropping the snapshots frees the last other handle to each donatable stack.
-        for (Submission { mut snapshot, inputs, .. }, reply) in jobs {
+        for (Submission { mut snapshot, suspects, .. }, reply) in jobs {
             let mut evidence = self.blank_evidence.clone();
             evidence.sites = std::mem::take(&mut snapshot.check_sites);
-            for (number, input) in inputs.iter().enumerate() {
-                if let Stored::Device(_, Some(Suspect { verdict, value })) = &*input.lock() {
-                    evidence.inherit(number, verdict, *value);
-                }
+            for (number, Suspect { verdict, value }) in &suspects {
+                evidence.inherit(*number, verdict, *value);
             }
             members.push((Promise::new(snapshot.step_outputs()), evidence, reply));
         }
-        let outcome = execution.run_for_members(stacks, rows);
-        if let Ok(outputs) = &outcome {
-            in_flight.add(outputs.queued());
-        }
-        for ((mut promise, evidence, reply), &row) in members.into_iter().zip(rows) {
-            let queued = outcome.as_ref().map(|outputs| {
-                let (outputs, queued) = outputs.of_member(row, evidence);
-                promise.keep(outputs);
-                queued
-            });
-            let queued = queued.map_err(Clone::clone).inspect_err(|error| promise.fail(error));
-            drop(promise);
-            reply.send(Answer::Launched(queued));
-        }
+        let batch = execution.run_for_members(stacks, rows).map(Arc::new);
+        batch.iter().for_each(|batch| in_flight.add(batch.queued()));
+        let answer = |((promise, evidence, reply), &row)| {
+            (reply, Answer::Launched { promise, evidence, batch: batch.clone(), row })
+        };
+        members.into_iter().zip(rows).map(answer).collect()
+    }
+}
+
+fn seat_of(input: &Input) -> Option<Seat> {
+    match input {
+        Input::Row(seat) => Some(seat.clone()),
+        Input::Other(stored) => stored.lock().buffer()?.seat(),
     }
 }

@@ -13,12 +13,14 @@ use batch::{Batcher, Job};
 use indexmap::IndexMap;
 use lru::LruCache;
 
-use super::meeting::{Answer, Submission};
+use super::cursor::LogCursor;
+use super::meeting::{Answer, Input, Submission};
 pub use super::meeting::{Attendance, Meeting};
+use super::results::ResultState;
 use super::snapshot::Snapshot;
 use super::{context, stored};
 use crate::ir::Fingerprint;
-use crate::runtime::{InFlight, Place, Runtime, Trigger};
+use crate::runtime::{InFlight, Place, Runtime, Suspect, Trigger};
 use crate::types::Result;
 
 /// A job has a few kinds of step, and there may be a few kinds of job.
@@ -40,18 +42,51 @@ pub(super) fn offer(
     if !attends || !snapshot.shardings.is_empty() {
         return Ok(Some(snapshot));
     }
-    let handles = snapshot.handles_to_inputs(&Vec::from_iter(0..snapshot.inputs.len()));
-    let inputs = handles.iter().map(stored::settled).collect::<Result<_>>()?;
-    drop(handles);
+    let submission = submission(snapshot, key, place, trigger)?;
     let mut attendance = context::with(|context| context.job.take()).expect("it attends");
-    let answer = attendance.submit(Submission { snapshot, key, inputs, trigger });
+    let answer = attendance.submit(submission);
     context::with(|context| context.job = Some(attendance));
     match answer {
-        Answer::Launched(queued) => {
-            queued.map(|queued| context::with(|it| it.in_flight.add(queued))).map(|()| None)
+        Answer::Launched { mut promise, evidence, batch, row } => {
+            let (outputs, queued) = batch.inspect_err(|error| promise.fail(error))?.of_member(row, evidence);
+            promise.keep(outputs);
+            context::with(|context| context.in_flight.add(queued));
+            Ok(None)
         }
         Answer::Declined(snapshot) => Ok(Some(*snapshot)),
     }
+}
+
+/// The job's own thread finds its inputs, while it has their nodes in its cache.
+fn submission(snapshot: Snapshot, key: Fingerprint, place: Place, trigger: Trigger) -> Result<Submission> {
+    let mut suspects = Vec::new();
+    let mut seats = Vec::with_capacity(snapshot.inputs.len());
+    let mut cursor = LogCursor::default();
+    for (number, input) in snapshot.inputs.iter().enumerate() {
+        let node = cursor.node(snapshot.entries[input.entry as usize].at);
+        let results = node.results.as_ref().expect("an input has been evaluated");
+        seats.push(match (results.state(input.result as usize), &results.rows) {
+            (&ResultState::Row(row, value), Some(rows)) if results.place == Some(place) => {
+                let verdict = results.verdict.clone().filter(|verdict| !verdict.is_known_to_be_clean());
+                suspects.extend(verdict.map(|verdict| (number, Suspect { verdict, value })));
+                Some(rows.seat(row))
+            }
+            _ => None,
+        });
+    }
+    drop(cursor);
+    let mut inputs = Vec::with_capacity(seats.len());
+    for (number, seat) in seats.into_iter().enumerate() {
+        inputs.push(match seat {
+            Some(seat) => Input::Row(seat),
+            None => {
+                let stored = stored::settled(&snapshot.input(number))?;
+                suspects.extend(stored::on_device(&stored).and_then(|(_, suspect)| Some((number, suspect?))));
+                Input::Other(stored)
+            }
+        });
+    }
+    Ok(Submission { snapshot, key, inputs, suspects, trigger })
 }
 
 /// Launches the meeting's steps on `device`, until it ends, and counts them in `steps`.
@@ -69,6 +104,7 @@ pub fn serve(meeting: &Meeting, runtime: &Runtime, device: usize, steps: &Atomic
         }
         // Those that run alone need not wait for a batch to compile.
         groups.sort_by_key(|_, jobs| jobs.len());
+        let mut answers = Vec::new();
         for (key, jobs) in groups {
             if jobs.len() == 1 {
                 batch::decline(jobs);
@@ -77,8 +113,13 @@ pub fn serve(meeting: &Meeting, runtime: &Runtime, device: usize, steps: &Atomic
             // A panic here reaches the jobs of this step, and must not leave the others waiting.
             let _ = catch_unwind(AssertUnwindSafe(|| {
                 let batcher = batchers.get_or_insert_mut(key, || Batcher::new(runtime, device, &jobs[0].0));
-                batcher.launch(jobs, number, &mut in_flight);
+                answers.extend(batcher.launch(jobs, number, &mut in_flight));
             }));
         }
+        // The jobs would only take the cores from their own steps, and wake twice to read their losses.
+        if runtime.target().is_host {
+            let _ = in_flight.wait();
+        }
+        answers.into_iter().for_each(|(reply, answer)| reply.send(answer));
     }
 }

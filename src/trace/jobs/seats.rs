@@ -3,7 +3,6 @@
 use indexmap::IndexMap;
 
 use crate::passes::members::Estimate;
-use crate::runtime::Seat;
 
 /// How many rows a step's batches have.
 #[derive(Default)]
@@ -37,14 +36,13 @@ impl Capacity {
     }
 }
 
-/// For each of as few batches as will do, the number of the job in each row. `seats` are where the jobs' tensors lie.
-pub fn assign(seats: &[Option<Seat>], capacity: usize) -> Vec<Vec<Option<usize>>> {
+/// For each of as few batches as will do, the number of the job in each row. `seats` are the stacks of that capacity, and the
+/// rows, in which the jobs' tensors lie.
+pub fn assign(seats: &[Option<[usize; 2]>], capacity: usize) -> Vec<Vec<Option<usize>>> {
     let mut by_stack = IndexMap::<usize, Vec<Option<usize>>>::new();
     let mut standing = Vec::new();
     for (job, seat) in seats.iter().enumerate() {
-        let seat = seat.filter(|seat| seat.capacity == capacity);
-        match seat
-            .map(|seat| &mut by_stack.entry(seat.stack).or_insert_with(|| vec![None; capacity])[seat.row])
+        match seat.map(|[stack, row]| &mut by_stack.entry(stack).or_insert_with(|| vec![None; capacity])[row])
         {
             Some(row @ None) => *row = Some(job),
             _ => standing.push(job),
@@ -67,10 +65,9 @@ mod tests {
 
     #[test]
     fn jobs_keep_their_rows_and_others_fill_the_gaps() {
-        let seat = |stack, row| Some(Seat { stack, capacity: 4, row });
-        let seats = [seat(7, 3), None, seat(7, 1), seat(9, 1)];
+        let seats = [Some([7, 3]), None, Some([7, 1]), Some([9, 1])];
         assert_eq!(assign(&seats, 4), [[Some(1), Some(2), Some(3), Some(0)]]);
-        assert_eq!(assign(&seats, 2), [[Some(0), Some(1)], [Some(2), Some(3)]]);
+        assert_eq!(assign(&[None, Some([7, 0]), None], 2), [[Some(1), Some(0)], [Some(2), None]]);
     }
 
     #[test]
