@@ -13,6 +13,8 @@ pub type Queued = SmallVec<[(usize, Arc<dyn Completion>); 4]>;
 #[derive(Default)]
 pub struct InFlight {
     queued: Queued,
+    /// Of the step that is still being recorded.
+    early: Queued,
     /// The first, since later ones usually follow from it.
     failure: Option<Error>,
 }
@@ -24,15 +26,28 @@ impl InFlight {
         self.queued.extend(queued);
     }
 
-    /// Leaves only what is still running on other devices, so that one thread can keep several busy.
+    /// Adds launches that count as part of the next step to [end](InFlight::end_step), which therefore does not wait for them.
+    pub fn add_early(&mut self, queued: Queued) {
+        let ended = self.early.iter().take_while(|(_, launch)| launch.is_ready()).count();
+        let ended = self.early.drain(..ended).collect();
+        self.add(ended);
+        self.early.extend(queued);
+    }
+
+    pub fn end_step(&mut self) {
+        self.queued.append(&mut self.early);
+    }
+
+    /// Leaves what is still running on other devices, so that one thread can keep several busy, and the early launches.
     pub fn take_on(&mut self, device: usize) -> InFlight {
         let (queued, elsewhere) = self.queued.drain(..).partition(|(on, it)| *on == device || it.is_ready());
         self.queued = elsewhere;
-        InFlight { queued, failure: self.failure.take() }
+        InFlight { queued, early: Queued::new(), failure: self.failure.take() }
     }
 
     /// Waits for all of the work, and returns its first failure.
     pub fn wait(&mut self) -> Result<()> {
+        self.end_step();
         self.retire(self.queued.len());
         self.failure.take().map_or(Ok(()), Err)
     }
@@ -68,5 +83,14 @@ mod tests {
         assert!(in_flight.take_on(0).wait().is_ok());
         assert!(in_flight.take_on(1).wait().is_err());
         assert!(in_flight.wait().is_ok());
+    }
+
+    #[test]
+    fn a_step_leaves_its_own_early_launches_to_the_next() {
+        let mut in_flight = InFlight::default();
+        in_flight.add_early(smallvec::smallvec![(0, Arc::new(Failing) as _)]);
+        assert!(in_flight.take_on(0).wait().is_ok());
+        in_flight.end_step();
+        assert!(in_flight.take_on(0).wait().is_err());
     }
 }

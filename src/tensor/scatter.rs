@@ -108,6 +108,9 @@ impl Tensor {
     /// The primitive, which skips an index out of range.
     #[track_caller]
     pub(crate) fn added_at(&self, axis: usize, indices: &Tensor, source: &Tensor) -> Tensor {
+        if self.shape()[axis] == 0 {
+            return self.clone();
+        }
         Tensor::apply(Op::ScatterAdd(Indexing { axis, batch: 0 }), &[self, indices, source])
     }
 

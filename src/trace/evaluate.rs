@@ -226,7 +226,10 @@ fn launch(
     let execution = advance(execution, requests, &promise).inspect_err(|error| promise.fail(error))?;
     let (outputs, queued) = execution.finish();
     promise.keep(outputs);
-    context::with(|context| context.in_flight.add(queued));
+    context::with(|context| match context.is_in_machine {
+        true => context.in_flight.add_early(queued),
+        false => context.in_flight.add(queued),
+    });
     Ok(())
 }
 

@@ -30,7 +30,9 @@ pub fn mark_step() -> Result<()> {
 /// As [`mark_step`], but leaves earlier steps running, and their failures for later.
 #[track_caller]
 pub fn queue_step() -> Result<()> {
-    evaluate::all(take_pending(), Trigger::here("mark_step"))
+    let outcome = evaluate::all(take_pending(), Trigger::here("mark_step"));
+    context::with(|context| context.in_flight.end_step());
+    outcome
 }
 
 /// As [`mark_step`], but also waits for this step to end.

@@ -223,8 +223,8 @@ pub fn routed_rows_equal_recorded(backend: BackendKind, bytes: &[u8], steps: usi
                     3 => model.layers[0].forward(&layer.forward(x).silu()).flip(1) + &model.start,
                     4 => x.unsqueeze(2).matmul(&layer.forward(x).unsqueeze(1)).sum(1).sin(),
                     // No group can take these two, whose rows are not apart.
-                    5 => layer.forward(x).cumsum(0).sin(),
-                    _ => layer.forward(x).sin() * x.sum(Keep(0)).cos(),
+                    5 => (layer.forward(x).cumsum(0) / 8.0).sin(),
+                    _ => layer.forward(x).sin() * (x.sum(Keep(0)) / 8.0).cos(),
                 }
             };
             x = route(
@@ -236,7 +236,7 @@ pub fn routed_rows_equal_recorded(backend: BackendKind, bytes: &[u8], steps: usi
             );
         }
         let kept = if choices.chance(4) { vec![x.clone()] } else { Vec::new() };
-        ((x.cumsum(0) + &model.start).sin().sum(..), kept)
+        ((x.cumsum(0) / (rows as f64).sqrt() + &model.start).sin().mean(..), kept)
     };
     equals_recorded(backend, &choices, experts, steps, &forward);
 }

@@ -10,7 +10,7 @@ use super::blocks::{APART, Branches};
 use super::dataflow::{Dataflow, Operand};
 use super::joins::{self, Join};
 use crate::ir::{Fingerprint, Graph, Id};
-use crate::transform::{expand_macros, prune};
+use crate::transform::expand_macros;
 use crate::types::Site;
 
 pub struct Cell {
@@ -30,7 +30,7 @@ impl Cell {
         let push = |graph: &mut Graph, call, operands: &[Id]| {
             graph.push_results(flow.statement(call).op.clone(), operands)
         };
-        prune(&expand_macros(&flow.graph(&self.calls, inputs, &self.results, push)).0).0
+        expand_macros(&flow.graph(&self.calls, inputs, &self.results, push)).0
     }
 }
 

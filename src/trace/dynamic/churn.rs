@@ -28,8 +28,11 @@ pub struct Name {
 
 impl Name {
     pub fn of(kind: &Kind, site: Site) -> Name {
-        // An update's weights are whichever have gradients.
-        Name::new(&kind.op, kind.key, kind.weights.filter(|_| !kind.is_bulk()), site)
+        if !kind.is_bulk() {
+            return Name::new(&kind.op, kind.key, kind.weights, site);
+        }
+        // An update is of whichever weights have gradients.
+        Name::new(&kind.op, Fingerprint::of(&()), None, site)
     }
 
     /// `key` covers the op and its operands' types.

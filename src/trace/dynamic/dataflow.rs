@@ -60,6 +60,8 @@ pub struct Dataflow {
     /// In recorded order.
     pub(super) calls: Vec<Call>,
     pub(super) values: Vec<Value>,
+    /// Each call that stands for the ops of its body, with their numbers.
+    pub(super) opened: Vec<(Name, Range<usize>)>,
     operands: Vec<Operand>,
     types: IndexMap<Fingerprint, Type, FxBuildHasher>,
     /// The pending arrays that something else holds, each with its value.
@@ -92,6 +94,15 @@ impl Dataflow {
         let Value { source, is_watched, handle, .. } = &self.values[value];
         let is_input = || handle.as_ref().is_some_and(|it| matches!(it.kind().op, Op::Input(..)));
         matches!(source, Source::Number(_)) || (*source == Source::Outside && !is_watched && is_input())
+    }
+
+    /// Those of the calls as they were recorded.
+    pub(super) fn names(&self) -> Vec<Name> {
+        let mut names = Vec::from_iter(self.calls.iter().map(|call| self.statements[call.statement].name));
+        for (name, calls) in self.opened.iter().rev() {
+            names.splice(calls.clone(), [*name]);
+        }
+        names
     }
 
     /// Covers the wiring, and what `name` gives for each call.

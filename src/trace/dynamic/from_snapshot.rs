@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::churn::Name;
 use super::dataflow::{Dataflow, Operand};
 use crate::ir::{Fingerprint, Graph, Op, PerNode};
 use crate::trace::Handle;
@@ -40,7 +41,10 @@ impl Dataflow {
                 // Its readers must see its blocks.
                 op if op.dequantizes().is_some() => [flow.push_outside(handle(entry.at))][..].into(),
                 Op::Call(function) if kind.is_bulk() => {
-                    flow.push_body(&function.body, site, &Vec::from_iter(operands)).into()
+                    let first = flow.calls.len();
+                    let results = flow.push_body(&function.body, site, &Vec::from_iter(operands));
+                    flow.opened.push((Name::of(kind, site), first..flow.calls.len()));
+                    results.into()
                 }
                 _ => {
                     let results = flow.push_call(kind, site, operands.map(unwatched));

@@ -70,8 +70,11 @@ pub(super) fn batch_step(snapshot: Snapshot, runtime: &Runtime, evaluate: Evalua
 pub(super) fn note_plan(snapshot: &Snapshot, plan: &Plan, runtime: &Runtime) {
     if let Some(form) = plan.form.filter(|_| is_on(runtime)) {
         let ops = snapshot.ops();
-        let calls = ops.iter().zip(&snapshot.entries).filter(|(_, entry)| entry.is_op);
-        let names = Vec::from_iter(calls.map(|((kind, site), _)| churn::Name::of(kind, site)));
+        let calls = ops.iter().zip(&snapshot.entries).filter(|(_, entry)| entry.is_op).map(|(op, _)| op);
+        // An update owes nothing for the forms of a backward pass, which will run without it.
+        let has_backward_pass = calls.clone().any(|(kind, _)| kind.is_backward_pass);
+        let charged = calls.filter(|(kind, _)| !(has_backward_pass && kind.is_bulk()));
+        let names = Vec::from_iter(charged.map(|(kind, site)| churn::Name::of(kind, site)));
         with_memory(runtime, |memory| memory.churn.note_compiled(&names, form, plan.compiled_share));
     }
 }
@@ -115,7 +118,7 @@ impl Dataflow {
     pub fn is_churning(&self) -> bool {
         let Some(runtime) = current::started().filter(is_on) else { return false };
         let is_declaring = context::with(|context| context.probe.is_some());
-        let names = Vec::from_iter(self.calls.iter().map(|call| self.statements[call.statement].name));
+        let names = self.names();
         with_memory(&runtime, |memory| {
             !is_declaring
                 && memory.churn.is_in_debt(&names)
