@@ -1,5 +1,5 @@
 //! Cross-validates with independent jobs, shared out among the devices. Each has its own model, optimizer and number
-//! of steps, and all read one copy of the data.
+//! of steps, and all read one copy of the data. The steps of those on one device run as one batch.
 
 #[path = "support/devices.rs"]
 mod devices;
@@ -9,12 +9,11 @@ mod digits;
 use anyhow::{Result, ensure};
 use digits::Mlp;
 use markstep::data::Batcher;
-use markstep::parallel::{device, device_count, on_device, spawn};
+use markstep::parallel::{Jobs, device_count, on_device};
 use markstep::prelude::*;
 
 const FOLDS: usize = 8;
 
-#[derive(PartialEq)]
 struct Outcome {
     steps: u64,
     accuracy: f32,
@@ -42,20 +41,20 @@ fn validate(fold: usize, (images, labels): &(Tensor, Tensor)) -> markstep::Resul
 pub fn run() -> Result<()> {
     let data = digits::load(|_| true)?;
     let workers = device_count()?.min(FOLDS);
-    let shares = spawn(0..workers, |_| {
-        let folds = devices::share(FOLDS, device(), workers);
-        Ok(folds.map(|fold| validate(fold, &data)).collect::<markstep::Result<Vec<_>>>()?)
-    })?;
-    let outcomes: Vec<Outcome> = shares.into_iter().flatten().collect();
+    let outcomes = Jobs::new().on(0..workers).run(0..FOLDS, |fold| Ok(validate(fold, &data)?))?;
+    let outcomes = outcomes.into_iter().collect::<Result<Vec<_>, _>>().map_err(anyhow::Error::from_boxed)?;
     for (fold, Outcome { steps, accuracy }) in outcomes.iter().enumerate() {
         println!("fold {fold}: {:.2}% after {steps} steps", 100.0 * accuracy);
         ensure!(*accuracy > 0.9, "fold {fold} has not learned");
     }
 
-    // A job can also choose a device for itself, with no `spawn`.
+    // A job gives the same by itself, but for rounding, which may tip one image.
     let last = workers - 1;
     let again = on_device(last, || validate(2, &data))??;
-    ensure!(again == outcomes[2], "fold 2 came out differently on device {last}");
+    ensure!(
+        (again.accuracy - outcomes[2].accuracy).abs() < 0.005,
+        "fold 2 came out differently on device {last}"
+    );
     println!("fold 2 gives the same on device {last}");
     let Err(error) = on_device(device_count()?, || ()) else {
         anyhow::bail!("a missing device was accepted")
@@ -65,6 +64,6 @@ pub fn run() -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    devices::start(FOLDS)?;
+    devices::start(2)?;
     run()
 }

@@ -7,13 +7,13 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Buffer, Queued};
 use crate::backend::Completion;
 use crate::ir::{EntityRef, Id};
 use crate::passes::step::Step;
-use crate::transform::{Legend, bad_element};
+use crate::transform::{Legend, bad_element, deciding_inputs};
 use crate::types::{DType, Error, Result, Site, Type};
 
 /// How a step's values, as they were recorded, depend on each other and on its checks.
@@ -25,8 +25,8 @@ pub struct Dependences {
     inputs: Vec<Id>,
     pub outputs: Vec<Id>,
     pub collectives: Vec<Id>,
-    /// The nodes that are or hold a `while`.
-    loops: Vec<Id>,
+    /// The inputs that decide whether a `while` ends.
+    deciding: FxHashSet<Id>,
     /// As in [`Step`].
     check_ends: Vec<Id>,
     pub legends: Vec<Legend>,
@@ -45,8 +45,9 @@ impl Dependences {
             new.operands.extend(&node.operands);
             new.ends.push(new.operands.len() as u32);
             new.collectives.extend(node.op.is_collective().then_some(id));
-            new.loops.extend((node.op.is_tuple() && node.op.may_never_end()).then_some(id));
         }
+        let inputs = step.inputs().iter().zip(deciding_inputs(step));
+        new.deciding = inputs.filter_map(|(&input, decides)| decides.then_some(input)).collect();
         new
     }
 
@@ -119,13 +120,15 @@ impl Evidence {
         outcome(self.faults().get(&value))
     }
 
-    /// Before the launch: fails if a `while` would be given bad data from an earlier step, on which it might never end.
+    /// Before the launch: fails if the condition of a `while` would depend on bad data from an earlier step, on which it might never end.
     pub fn judge_loops(&self) -> Result<()> {
-        if self.dependences.loops.is_empty() {
-            return Ok(());
+        let deciding = &self.dependences.deciding;
+        for Earlier { verdict, inputs } in self.earlier.values().filter(|_| !deciding.is_empty()) {
+            for [_, value] in inputs.iter().filter(|[input, _]| deciding.contains(input)) {
+                outcome(verdict.faults().get(value))?;
+            }
         }
-        let faults = self.faults();
-        outcome(self.dependences.loops.iter().find_map(|id| faults.get(id)))
+        Ok(())
     }
 
     /// `None` if nothing is in doubt. The verdict joins what the step has `queued` on `device`.

@@ -3,6 +3,7 @@
 mod batch;
 mod batch_ops;
 mod checks;
+mod ending;
 mod expand;
 mod inline;
 mod outline;
@@ -12,6 +13,7 @@ mod sum_rows;
 
 pub use batch::batch;
 pub use checks::{Legend, bad_element, lower_checks, spoil_results_of_bad_data};
+pub use ending::deciding_inputs;
 pub use expand::{Origin, expand_macros};
 pub use inline::inline;
 pub use outline::calls_between_collectives;

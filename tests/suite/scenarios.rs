@@ -7,6 +7,8 @@
 pub mod actor_learner;
 #[path = "../../examples/data_parallel.rs"]
 pub mod data_parallel;
+#[path = "../../examples/halving.rs"]
+mod halving;
 #[path = "../../examples/kfold.rs"]
 mod kfold;
 #[path = "../../examples/many_resnets.rs"]
@@ -41,6 +43,11 @@ fn every_way_of_sharding_a_transformer_equals_one_device() {
 #[test]
 fn folds_train_independently() {
     on_devices(|_| kfold::run()).unwrap();
+}
+
+#[test]
+fn successive_halving_finds_good_settings() {
+    on_xla(|_| halving::run(&halving::Options::parse_from(["", "--trials=8", "--steps=40"]))).unwrap();
 }
 
 #[test]

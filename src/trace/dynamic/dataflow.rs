@@ -69,6 +69,15 @@ pub struct Dataflow {
 }
 
 impl Dataflow {
+    /// With room for the work of a tape that has this many arrays.
+    pub(super) fn with_capacity(values: usize) -> Dataflow {
+        let mut flow = Dataflow::default();
+        flow.values.reserve(2 * values);
+        flow.calls.reserve(values);
+        flow.operands.reserve(2 * values);
+        flow
+    }
+
     pub(super) fn statement(&self, call: usize) -> &Statement {
         &self.statements[self.calls[call].statement]
     }

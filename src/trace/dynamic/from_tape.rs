@@ -5,6 +5,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::dataflow::{Dataflow, Operand, Source};
+use crate::ir::Op;
 use crate::trace::cursor::LogCursor;
 use crate::trace::handle::Recipe;
 use crate::trace::node::PartId;
@@ -22,6 +23,8 @@ struct Reader {
     flow: Dataflow,
     /// The first value of each node, and of each array from outside.
     known: FxHashMap<PartId, usize>,
+    /// Those of the tape's entries, until one may be looked for. Most tapes have no operand that was detached from another entry.
+    unlisted: Vec<(PartId, usize)>,
 }
 
 impl Dataflow {
@@ -35,8 +38,8 @@ impl Dataflow {
         let sites = Vec::from_iter(arrays.iter().map(|array| cursor.node(array.at).site));
         drop(cursor);
         let mut handles = Handle::clone_all(arrays.iter()).into_iter();
-        let mut reader = Reader::default();
-        reader.known.reserve(arrays.len());
+        let mut reader = Reader { flow: Dataflow::with_capacity(arrays.len()), ..Reader::default() };
+        reader.unlisted.reserve(arrays.len());
         let mut values = Vec::with_capacity(arrays.len());
         for TapeEntry { kind, operands, results } in entries {
             for handle in handles.by_ref().take(results.start as usize - values.len()) {
@@ -52,7 +55,12 @@ impl Dataflow {
             };
             let own =
                 reader.flow.push_call(kind, sites[results.start as usize], operands.iter().map(operand));
-            reader.known.insert(arrays[results.start as usize].producer().0, own.start);
+            let node = arrays[results.start as usize].producer().0;
+            if results.clone().all(|number| looks_taped(arrays[number as usize].kind())) {
+                reader.unlisted.push((node, own.start));
+            } else {
+                reader.known.insert(node, own.start);
+            }
             for (value, handle) in own.zip(handles.by_ref()) {
                 reader.flow.values[value].handle = Some(handle);
                 reader.flow.values[value].is_watched = is_watched[values.len()];
@@ -111,6 +119,9 @@ impl Reader {
         let mut stack: Vec<(Handle, Option<Recipe>)> = vec![(array, None)];
         let mut value = 0;
         while let Some((array, recipe)) = stack.pop() {
+            if looks_taped(array.kind()) {
+                self.known.extend(self.unlisted.drain(..));
+            }
             value = match (self.find(&array), recipe) {
                 (Some(value), _) => value,
                 (None, Some(recipe)) => self.push_recipe(array, &recipe),
@@ -145,6 +156,11 @@ impl Reader {
         self.flow.values[first + result].handle = Some(array);
         first + result
     }
+}
+
+/// Whether it is like most results of a tape's entries, and unlike the indices and numbers that they read.
+fn looks_taped(kind: &Kind) -> bool {
+    kind.ty.dtype.is_float() && !matches!(kind.op, Op::Scalar(..) | Op::Constant(..))
 }
 
 /// Any other is left to the first step that reads it. Those of quantized weights must see their blocks.
