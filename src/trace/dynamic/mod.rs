@@ -54,7 +54,10 @@ pub(super) fn batch_step(snapshot: Snapshot, runtime: &Runtime, evaluate: Evalua
     if !groups.is_empty() {
         drop(snapshot);
         // Another thread's walk may hold a node as it is.
-        let is_done = groups.iter().fold(true, |is_done, group| group.replace(&flow) && is_done);
+        let mut is_done = true;
+        for group in &groups {
+            is_done &= group.replace(&flow);
+        }
         return if is_done { Outcome::Grouped } else { Outcome::Ran };
     }
     if !flow.is_churning() {
