@@ -162,6 +162,10 @@ impl BackwardPass<'_> {
     #[cold]
     #[track_caller]
     fn pull_dynamically(&self, seed: u32, gradient: &Tensor, count: usize) -> Option<Pulled> {
+        // Another tape would have to see the backward pass.
+        if self.contents.has_other_watchers() || gradient.is_watched() {
+            return None;
+        }
         let flow = TapeFlow::of(self.contents)?;
         let Some((contents, seed)) = flow.grouped(seed, count) else {
             return flow.pull(seed, gradient, count).map(Pulled::of);

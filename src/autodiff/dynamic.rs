@@ -115,8 +115,7 @@ impl TapeFlow<'_> {
     /// The gradients of those of the first `count` arrays that have one, if the tape has run as cells.
     #[track_caller]
     pub fn pull(mut self, seed: u32, gradient: &Tensor, count: usize) -> Option<Vec<(u32, Tensor)>> {
-        // Another tape would have to see the backward pass.
-        if self.contents.has_other_watchers() || gradient.is_watched() || !self.flow.is_churning() {
+        if !self.flow.is_churning() {
             return None;
         }
         self.flow.find_wanted(&self.values);

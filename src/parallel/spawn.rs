@@ -41,7 +41,8 @@ pub fn spawn<T: Send>(
     // queued on its device while it joins a collective.
     finish_step()?;
     let shared_seed = next_sample_key();
-    let world = Arc::new(World::new(runtime.clone(), devices, context::with(|it| it.rank.is_none()))?);
+    let is_outermost = context::with(|it| it.rank.is_none() && it.job.is_none());
+    let world = Arc::new(World::new(runtime.clone(), devices, is_outermost)?);
     let run = |rank: usize| {
         let _span = tracing::info_span!("rank", rank, %site).entered();
         let _device = context::scoped(|it| &mut it.device, world.device(rank));

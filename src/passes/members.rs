@@ -9,6 +9,9 @@ use crate::target::{Target, cost};
 use crate::transform::batch;
 use crate::types::{Axes, DType, Type};
 
+/// A batch that takes as long as this many steps alone spends little on starting its kernels.
+const ENOUGH_STEPS: u64 = 8;
+
 /// Which of a step's inputs and run-time scalars differ among the members.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Differences {
@@ -94,7 +97,9 @@ impl MemberStep {
         if solo.iter().any(|(_, node)| node.op.may_never_end()) {
             return None;
         }
-        let fitting = target.max_batch_bytes() / peak_bytes(solo, target).max(1);
+        let own = solo.inputs().iter().zip(&self.is_batched).filter(|(_, is_batched)| **is_batched);
+        let largest_input = own.map(|(&input, _)| solo[input].ty.bytes()).max().unwrap_or(0);
+        let fitting = target.max_batch_bytes() / peak_bytes(solo, target).max(largest_input).max(1);
         let most = 1 << fitting.checked_ilog2()?;
         let capacity = count.next_power_of_two().min(most);
         let (batched, has_rows) = self.batched(capacity)?;
@@ -104,6 +109,8 @@ impl MemberStep {
             cost::of_graph(target, solo) + target.rates.launch_ns + buffers * target.rates.buffer_ns;
         let ops = solo.iter().map(|(_, node)| cost::ops(&node.op)).sum();
         let compile_ns = cost::of_compiling(target, ops);
+        // More rows would gain little. Of several batches, one runs while the next is prepared, and one goes once enough jobs have ended.
+        let most = most.min(((ENOUGH_STEPS * alone_ns / member_ns.max(1)) as usize).next_power_of_two());
         (most > 1 && member_ns < alone_ns).then_some(Estimate { has_rows, most, member_ns, compile_ns })
     }
 }

@@ -25,6 +25,8 @@ pub(super) struct Stack {
     pub ty: Type,
     pub device: usize,
     pub state: Mutex<State>,
+    /// It is given up when this many rows are left. One that starts with few must lose some first.
+    sparse_at: usize,
     owner: Arc<Stacks>,
 }
 
@@ -66,7 +68,7 @@ impl Stack {
         if state.used == 0 {
             state.whole = None;
             state.downloaded = None;
-        } else if state.used == state.holders.len() / SPARSE {
+        } else if state.used == self.sparse_at {
             self.owner.sparse.lock().push(Arc::downgrade(self));
         }
     }
@@ -137,7 +139,8 @@ impl Stacks {
         let used = holders.iter().filter(|&&count| count > 0).count();
         let state =
             State { whole: Some(whole), downloaded: None, copies: FxHashMap::default(), holders, used };
-        Arc::new(Stack { ty: ty.clone(), device, state: Mutex::new(state), owner: self.clone() })
+        let sparse_at = (state.holders.len() / SPARSE).min(state.used.saturating_sub(1));
+        Arc::new(Stack { ty: ty.clone(), device, state: Mutex::new(state), sparse_at, owner: self.clone() })
     }
 
     /// A buffer for each row.

@@ -77,10 +77,10 @@ pub fn drawing_from_parameter<R>(key: &Tensor, body: impl FnOnce() -> R) -> (R, 
     (result, context::generator(|it| it.samples > 0 || it.exported_key.is_none()))
 }
 
-/// Gives this thread a generator, from which threads that have yet to draw take their seeds. Ranks leave those threads
+/// Gives this thread a generator, from which threads that have yet to draw take their seeds. Ranks and jobs leave those threads
 /// alone, since they would race to seed them.
 pub fn install(generator: Generator, steps: u64) {
-    if context::with(|context| context.rank.is_none()) {
+    if context::with(|context| context.rank.is_none() && context.job.is_none()) {
         generator.seed_new_threads(steps);
     }
     context::with(|context| context.generator = Some(generator));

@@ -108,8 +108,9 @@ impl Tensor {
     /// The primitive, which skips an index out of range.
     #[track_caller]
     pub(crate) fn added_at(&self, axis: usize, indices: &Tensor, source: &Tensor) -> Tensor {
-        if self.shape()[axis] == 0 {
-            return self.clone();
+        if self.shape()[axis] == 0 && indices.numel() > 0 {
+            // No op can index an empty axis. The result still needs the operands, for their errors and gradients.
+            return self + source.sum(..).cast(self.dtype()) + indices.sum(..).cast(self.dtype());
         }
         Tensor::apply(Op::ScatterAdd(Indexing { axis, batch: 0 }), &[self, indices, source])
     }

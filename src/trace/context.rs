@@ -30,7 +30,7 @@ pub struct Context {
     pub device: usize,
     pub rank: Option<Rank>,
     /// Only while the thread runs a job.
-    pub(super) job: Option<Attendance>,
+    pub job: Option<Attendance>,
     /// Seeded on first use.
     pub generator: Option<Generator>,
     pub draws: Option<Draws>,

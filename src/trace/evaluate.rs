@@ -11,7 +11,7 @@ use super::cursor::{LogCursor, Releases};
 use super::dynamic::{self, Outcome};
 use super::inputs::Gatherer;
 use super::node::{PartId, Reference};
-use super::plans::{known_plan, new_plan};
+use super::plans::{known_plan, new_plan, restore_resumed};
 use super::promise::Promise;
 use super::recorder::PendingNode;
 use super::snapshot::Snapshot;
@@ -182,6 +182,7 @@ fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger, may_batch: b
     }
     let device = runtime.check_device(context::device())?;
     let key = snapshot.key();
+    restore_resumed(runtime);
     let may_batch = may_batch && requests.is_empty() && !context::with(|context| context.is_in_machine);
     if may_batch {
         match jobs::offer(snapshot, key, runtime.place(device), trigger)? {

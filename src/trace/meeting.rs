@@ -19,8 +19,8 @@ use crate::types::Result;
 
 /// The system may take a core from any thread for about this long.
 const PATIENCE: Duration = Duration::from_millis(5);
-/// Before their first steps, jobs make their models and load their data.
-const FIRST_PATIENCE: Duration = Duration::from_millis(100);
+/// Before their first steps, jobs make their models and load their data. No round waits longer.
+const MAX_PATIENCE: Duration = Duration::from_millis(100);
 
 pub enum Input {
     /// An earlier batch left it there. Most are so, and never get a buffer.
@@ -38,6 +38,16 @@ pub struct Submission {
     pub trigger: Trigger,
 }
 
+impl Input {
+    /// Tells its array from any other that is alive.
+    pub fn identity(&self) -> [usize; 2] {
+        match self {
+            Input::Row(seat) => [seat.stack(), seat.row],
+            Input::Other(stored) => [Arc::as_ptr(stored).addr(), 0],
+        }
+    }
+}
+
 pub enum Answer {
     /// It was the member in this row of a batch, and the job is to keep its own promise.
     Launched { promise: Promise, evidence: Evidence, batch: Result<Arc<BatchOutputs>>, row: usize },
@@ -45,16 +55,26 @@ pub enum Answer {
     Declined(Box<Snapshot>),
 }
 
-/// Whoever takes a submission must send one answer.
+/// An answer, unless the launch has panicked, and the round.
+type Letter = (Option<Answer>, u64);
+
+/// Its job goes on once this is dropped.
 pub struct Reply {
-    sender: SyncSender<(Answer, u64)>,
+    sender: SyncSender<Letter>,
     round: u64,
+    answer: Option<Answer>,
 }
 
 impl Reply {
-    pub fn send(self, answer: Answer) {
+    pub fn send(mut self, answer: Answer) {
+        self.answer = Some(answer);
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
         // Its job waits for nothing else.
-        let _ = self.sender.send((answer, self.round));
+        let _ = self.sender.send((self.answer.take(), self.round));
     }
 }
 
@@ -65,7 +85,7 @@ pub struct Meeting {
 }
 
 struct State {
-    waiting: Vec<(Submission, SyncSender<(Answer, u64)>)>,
+    waiting: Vec<(Submission, SyncSender<Letter>)>,
     /// For each round, how many of its jobs have not come back.
     away: FxHashMap<u64, usize>,
     /// The rounds of the waiting jobs.
@@ -128,7 +148,12 @@ impl Meeting {
         state.away.insert(round, waiting.len());
         state.expected.clear();
         state.patience = Duration::MAX;
-        Some(waiting.into_iter().map(|(submission, sender)| (submission, Reply { sender, round })).collect())
+        Some(
+            waiting
+                .into_iter()
+                .map(|(submission, sender)| (submission, Reply { sender, round, answer: None }))
+                .collect(),
+        )
     }
 }
 
@@ -141,27 +166,30 @@ pub struct Attendance {
 }
 
 impl Attendance {
-    /// Waits until the step has been launched or declined.
-    pub fn submit(&mut self, submission: Submission) -> Answer {
+    /// Waits until the step has been launched or declined. `None` if its launch has panicked.
+    pub fn submit(&mut self, submission: Submission) -> Option<Answer> {
         let (sender, receiver) = sync_channel(1);
         // Jobs that take long between steps also come back further apart.
-        let patience =
-            (self.since.elapsed() / 2).max(if self.round == 0 { FIRST_PATIENCE } else { PATIENCE });
+        let patience = match self.round {
+            0 => MAX_PATIENCE,
+            _ => (self.since.elapsed() / 2).clamp(PATIENCE, MAX_PATIENCE),
+        };
         let mut state = self.meeting.state.lock();
         state.waiting.push((submission, sender));
         state.come_back(self.round);
         if !state.expected.contains(&self.round) {
             state.expected.push(self.round);
         }
+        // The launcher may be asleep until a much later time.
+        let is_more_urgent = patience < state.patience;
         state.patience = state.patience.min(patience);
         state.last_arrival = Instant::now();
-        if state.waiting.len() == 1 || state.is_complete() {
+        if is_more_urgent || state.is_complete() {
             self.meeting.changed.notify_one();
         }
         drop(state);
         let answer;
-        (answer, self.round) =
-            receiver.recv().expect("the thread that launches the jobs' steps has panicked");
+        (answer, self.round) = receiver.recv().expect("each submission gets a reply");
         self.since = Instant::now();
         answer
     }

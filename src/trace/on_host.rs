@@ -34,7 +34,9 @@ fn on_host(flags: &Handle, trigger: Trigger) -> Result<Option<Numbers>> {
     let Captured { graph, arrays, scalars, .. } = capture(&[], &[flags], &[], is_boundary);
     let (graph, _) = inline(&graph, &|_| false);
     let elements = graph.iter().map(|(_, node)| node.ty.elements()).fold(0, usize::saturating_add);
-    if elements > MAX_ELEMENTS || graph.len() == arrays.len() {
+    // Those are never stored, so cannot be read as they are.
+    let has_quantized = arrays.iter().any(|array| array.kind().op.dequantizes().is_some());
+    if has_quantized || elements > MAX_ELEMENTS || graph.len() == arrays.len() {
         return Ok(None);
     }
     let earlier = context::with(|context| std::mem::take(&mut context.mask_operands));

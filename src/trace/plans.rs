@@ -16,16 +16,21 @@ pub fn plan_for(
     trigger: Trigger,
     step: impl FnOnce() -> Step,
 ) -> Result<Arc<Plan>> {
+    restore_resumed(runtime);
     known_plan(runtime, key).map_or_else(|| new_plan(runtime, key, trigger, step()), Ok)
 }
 
 pub(super) fn known_plan(runtime: &Runtime, key: Fingerprint) -> Option<Arc<Plan>> {
-    let (resumed, is_declaring) = context::with(|context| (context.resumed.take(), context.probe.is_some()));
-    if let Some(variations) = resumed {
-        runtime.history().restore(variations);
-    }
+    let is_declaring = context::with(|context| context.probe.is_some());
     // A cached plan may be from before the step's sizes were declared.
     if is_declaring { None } else { runtime.cached_plan(key) }
+}
+
+/// Before each step.
+pub(super) fn restore_resumed(runtime: &Runtime) {
+    if let Some(variations) = context::with(|context| context.resumed.take()) {
+        runtime.history().restore(variations);
+    }
 }
 
 pub(super) fn new_plan(

@@ -71,6 +71,7 @@ fn keeps_rows_apart(graph: &Graph, id: Id, node: &Node, axes: &RowAxes) -> bool 
         // Its body has been searched.
         (Op::Call(_), _) => !node.op.is_tuple(),
         (Op::Iota(own, _), Some(axis)) if *own == axis => false,
+        (Op::ScatterAdd(indexing) | Op::ScatterMax(indexing), Some(axis)) if indexing.axis == axis => false,
         (Op::Random(_), _) => false,
         (_, axis) => {
             let link = links(graph, node).into_iter().find(|link| link.result == axis);

@@ -191,3 +191,54 @@ fn a_bad_index_in_a_cell_names_its_line() {
         "{message}"
     );
 }
+
+#[test]
+fn a_scatter_among_a_members_rows_is_not_grouped() {
+    let lens = [3, 5, 7, 9];
+    let part = |len| Tensor::zeros([len, 1]).index_add(0, &Tensor::new([0]), &Tensor::ones([1, 1]));
+    let expected = Vec::from_iter(lens.iter().flat_map(|&len| (0..len).map(|row| f64::from(row == 0))));
+    on_interpreter(|| assert_close(&Tensor::cat(lens.map(part), 0), &expected, 0.0));
+}
+
+#[test]
+fn a_penalty_on_a_gradient_reaches_routed_experts() {
+    let gradients = |is_batched| {
+        runtime(BackendKind::Interpreter, |it| it.dynamic_batching = is_batched).enter(|| {
+            markstep::seed(1);
+            let mut experts = mlp(&[4; 6]);
+            let gate = Tensor::new(Vec::from_iter((0..20).map(|row| row * row % 7 % 5)));
+            let total = |experts: &Mlp, x: &Tensor| {
+                let part = |(number, expert): (usize, &Linear)| expert.forward(&x.i(&gate.eq(number))).tanh();
+                Tensor::cat(experts.iter().enumerate().map(part), 0).sum(..)
+            };
+            let (_, grads) = value_and_grad(&mut experts, |experts| {
+                markstep::grad(&wave(0.0, &[20, 4]), |x| total(experts, x)).square().sum(..)
+            });
+            Vec::from_iter(grads.named_tensors().iter().flat_map(|(_, it)| it.to_vec::<f64>().unwrap()))
+        })
+    };
+    assert_close(&Tensor::new(gradients(true)), &gradients(false), 1e-5);
+}
+
+#[test]
+fn a_result_that_no_cell_reads_can_still_be_read() {
+    let runtime = runtime(BackendKind::Interpreter, |_| {});
+    history(&runtime, 6, tree_model, forest);
+    runtime.enter(|| {
+        let rows = Tensor::new([1f32, 2.0, 3.0]);
+        let (last, sums) = markstep::scan(&Tensor::zeros(()), &rows, |sum, row| (&sum + &row, sum + row));
+        let _ = value_and_grad(&mut tree_model(), |model| forest(model, &mut Choices::new(&[9])) * &last);
+        assert_close(&sums, &[1.0, 3.0, 6.0], 0.0);
+    });
+}
+
+#[test]
+fn jobs_with_the_same_new_trees_stop_compiling() {
+    let runtime = runtime(BackendKind::Interpreter, |_| {});
+    // Another width, since a tape that any test's thread has traced is compiled as it is.
+    let model = || (Embedding::new(4, 5), Linear::new(10, 5));
+    let job = |_| Ok(history(&runtime, 50, model, forest).0);
+    let compiles = runtime.enter(|| markstep::parallel::jobs(0..2, job)).unwrap().remove(0).unwrap();
+    // The jobs' updates may yet meet, or part, for the first time.
+    assert!(compiles[49] <= compiles[29] + 2, "{compiles:?}");
+}

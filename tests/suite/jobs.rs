@@ -141,3 +141,20 @@ fn each_job_saves_and_resumes() {
         assert_close(&Tensor::new(resumed), &whole, 1e-6);
     });
 }
+
+#[test]
+fn a_dataset_that_some_jobs_share_is_not_copied_for_each() {
+    on_xla(|runtime| {
+        let sets = [0.0, 1.0].map(|phase| wave(phase, &[1 << 18, 4]));
+        let job = |number: usize| {
+            let mut run = Run::new(number);
+            let loss =
+                |model: &mut Mlp| forward(model, &sets[number % 2].i(&Tensor::new([3, 9]))).square().mean(..);
+            Ok((0..4).map(|_| train(&mut run.model, &mut run.optimizer, loss)).sum::<f64>())
+        };
+        let losses = Tensor::new(unwrapped(jobs(0..8, job)));
+        let peak = runtime.metrics().peak_bytes;
+        assert!(peak < 3 * (4 << 20), "{peak}");
+        assert_close(&losses, &Vec::from_iter((0..8).map(|number| job(number).unwrap())), 1e-5);
+    });
+}

@@ -131,3 +131,20 @@ fn a_large_mask_stays_on_the_device_and_its_counts_share_programs() {
         assert_eq!(compiles[2], compiles[5]);
     });
 }
+
+#[test]
+fn a_quantized_tensor_gives_a_mask() {
+    on_interpreter(|| {
+        let weights = (Tensor::arange(32).cast(DType::F32) - 29.5).reshape([1, 32]);
+        let quantized = weights.quantize(markstep::Quantization::Q8_0).unwrap();
+        check(&quantized.gt(0).nonzero(), &[2, 2], &[0, 30, 0, 31]);
+    });
+}
+
+#[test]
+fn no_index_fits_an_empty_axis() {
+    on_both(|| {
+        let added = Tensor::zeros([0, 2]).index_add(0, &Tensor::new([0]), &Tensor::ones([1, 2]));
+        assert!(matches!(added.to_vec::<f32>(), Err(Error::Data(_))));
+    });
+}

@@ -127,7 +127,7 @@ fn equals_recorded(backend: BackendKind, choices: &Choices, layers: usize, steps
 pub fn changing_wiring_equals_recorded(backend: BackendKind, bytes: &[u8], steps: usize) {
     let mut choices = Choices::new(bytes);
     let functions = Vec::from_iter((0..2 + choices.below(4)).map(|_| choices.below(Expression::FUNCTIONS)));
-    let ending = choices.below(4);
+    let ending = choices.below(5);
     let reads = choices.chance(8);
     let forward = move |model: &Model, choices: &mut Choices| {
         let mut expression =
@@ -140,6 +140,9 @@ pub fn changing_wiring_equals_recorded(backend: BackendKind, bytes: &[u8], steps
             0 => Tensor::cat(&roots, 0).square().sum(..),
             1 => Tensor::stack(&roots, 2).cumsum(2).sum(..),
             2 => roots.iter().fold(Tensor::new(0.0), |total, root| total - root.sum(..) + 0.5),
+            3 => roots
+                .iter()
+                .fold(Tensor::new(1.0) - roots[0].sum(..).detach(), |total, root| total + root.sum(..)),
             _ => expression
                 .made
                 .iter()
@@ -206,7 +209,7 @@ pub fn routed_rows_equal_recorded(backend: BackendKind, bytes: &[u8], steps: usi
     let mut choices = Choices::new(bytes);
     let experts = 4 + choices.below(3);
     let rows = [6, 20, 70][choices.below(3)];
-    let [style, body] = [6, 7].map(|count| choices.below(count));
+    let [style, body] = [6, 8].map(|count| choices.below(count));
     let depth = 1 + usize::from(choices.chance(3));
     let skips_empty = choices.chance(8);
     let forward = move |model: &Model, choices: &mut Choices| {
@@ -222,7 +225,10 @@ pub fn routed_rows_equal_recorded(backend: BackendKind, bytes: &[u8], steps: usi
                     2 => (x.matmul(&layer.weight.t()) * x.detach()).gelu(),
                     3 => model.layers[0].forward(&layer.forward(x).silu()).flip(1) + &model.start,
                     4 => x.unsqueeze(2).matmul(&layer.forward(x).unsqueeze(1)).sum(1).sin(),
-                    // No group can take these two, whose rows are not apart.
+                    // No group can take these three, whose rows are not apart.
+                    6 if x.size(0) > 0 => {
+                        layer.forward(x).index_add(0, &Tensor::new([0]), &model.start).sin()
+                    }
                     5 => (layer.forward(x).cumsum(0) / 8.0).sin(),
                     _ => layer.forward(x).sin() * (x.sum(Keep(0)) / 8.0).cos(),
                 }

@@ -273,7 +273,10 @@ fn fold(graph: &mut Graph, kind: Reduction, axes: Axes, mut factors: Vec<Id>) ->
     Some(factors[0])
 }
 
-/// Merges the axes that step evenly, and makes a matrix product of the longest one of each kind.
+/// An axis of this length fills a kernel's tiles.
+const LONG_AXIS: usize = 32;
+
+/// Merges the axes that step evenly, and makes a matrix product of one of each kind: a long one whose elements lie together, or else the longest.
 fn nest(offsets: [isize; 2], mut axes: Vec<Axis>) -> (Product, Vec<Axis>) {
     axes.retain(|axis| axis.size > 1);
     let continues = |outer: &Axis, inner: &Axis| {
@@ -286,7 +289,7 @@ fn nest(offsets: [isize; 2], mut axes: Vec<Axis>) -> (Product, Vec<Axis>) {
         axes[inner].size *= axes[outer].size;
         axes.remove(outer);
     }
-    axes.sort_by_key(|axis| Reverse(axis.size));
+    axes.sort_by_key(|axis| Reverse((axis.size.min(LONG_AXIS), axis.strides.contains(&1), axis.size)));
     let [columns, rows, depth] =
         [0, 1, 2].map(|absent| match axes.iter().position(|axis| axis.strides[absent] == 0) {
             Some(longest) => axes.remove(longest),

@@ -8,7 +8,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::blocks::{APART, Branches};
 use super::dataflow::{Dataflow, Operand};
-use super::joins::{self, Join};
+use super::joins::{self, Join, passes_gradient};
 use crate::ir::{Fingerprint, Graph, Id};
 use crate::transform::expand_macros;
 use crate::types::Site;
@@ -152,10 +152,6 @@ impl Cells {
         self.values.extend(results);
         self.instances.push(Instance { work, operands: start..middle, results: middle..self.values.len() });
     }
-}
-
-pub fn passes_gradient(flow: &Dataflow, call: usize) -> bool {
-    flow.operands(call).iter().any(|operand| operand.is_watched)
 }
 
 /// Describes one instance after another.

@@ -8,7 +8,7 @@ use super::dataflow::{Dataflow, Operand, Source};
 use crate::ir::Op;
 use crate::trace::cursor::LogCursor;
 use crate::trace::handle::Recipe;
-use crate::trace::node::PartId;
+use crate::trace::node::{PartId, Reference};
 use crate::trace::{Handle, Kind};
 
 /// Its operands and results go by their numbers among the tape's arrays.
@@ -153,7 +153,20 @@ impl Reader {
         };
         let (node, result) = array.producer();
         self.known.insert(node, first);
-        self.flow.values[first + result].handle = Some(array);
+        if !kind.has_parts() {
+            self.flow.values[first].handle = Some(array);
+            return first;
+        }
+        // A node gets all of its values at once, so any that is in use may be wanted.
+        let mut cursor = LogCursor::default();
+        let node = cursor.node(array.at);
+        for part in 0..kind.results.len() {
+            if node.references_to(part) > 0 {
+                let at = Reference { part: part as u32, ..array.at };
+                self.flow.values[first + part].handle = Some(Handle::new(at, node));
+            }
+        }
+        drop(cursor);
         first + result
     }
 }

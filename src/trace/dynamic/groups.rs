@@ -174,7 +174,8 @@ impl Group {
             }
             supplies.push(supply);
         }
-        (own_bytes * blocks.starts.len() <= target.max_batch_bytes()).then_some(())?;
+        // The members' own are stacked, and then gathered for each block.
+        (own_bytes * blocks.starts.len().max(members.len()) <= target.max_batch_bytes()).then_some(())?;
 
         let vector = |numbers: Vec<i64>| data(Literal::from_slice(&numbers, &[numbers.len()]));
         operands.push(vector(blocks.starts.iter().map(|&(member, _)| member as i64).collect()));

@@ -29,12 +29,16 @@ pub fn find(flow: &Dataflow, calls: &[usize], is_wanted: &[bool]) -> (FxHashMap<
     calls.iter().flat_map(|&call| flow.operands(call)).for_each(|operand| uses[operand.value] += 1);
     // For each sum, how many terms it has.
     let mut terms = vec![0; flow.calls.len()];
-    let partial_sum = |terms: &[usize], operand: &Operand| {
-        flow.maker(operand.value).filter(|&call| terms[call] > 0 && uses[operand.value] == 1)
+    let partial_sum = |terms: &[usize], outer: usize, operand: &Operand| {
+        let inner = flow.maker(operand.value).filter(|&call| terms[call] > 0 && uses[operand.value] == 1)?;
+        (passes_gradient(flow, inner) == passes_gradient(flow, outer)).then_some(inner)
     };
     for &call in calls.iter().filter(|&&call| is_small_sum(flow, call)) {
-        terms[call] =
-            flow.operands(call).iter().map(|it| partial_sum(&terms, it).map_or(1, |sum| terms[sum])).sum();
+        terms[call] = flow
+            .operands(call)
+            .iter()
+            .map(|it| partial_sum(&terms, call, it).map_or(1, |sum| terms[sum]))
+            .sum();
     }
 
     let mut joins = FxHashMap::default();
@@ -49,7 +53,7 @@ pub fn find(flow: &Dataflow, calls: &[usize], is_wanted: &[bool]) -> (FxHashMap<
             while let Some((sum, sign)) = stack.pop() {
                 let second = if flow.statement(sum).op == Op::Binary(Binary::Sub) { -sign } else { sign };
                 for (operand, sign) in flow.operands(sum).iter().zip([sign, second]) {
-                    if let Some(inner) = partial_sum(&terms, operand) {
+                    if let Some(inner) = partial_sum(&terms, sum, operand) {
                         is_absorbed[inner] = true;
                         stack.push((inner, sign));
                     } else {
@@ -62,6 +66,10 @@ pub fn find(flow: &Dataflow, calls: &[usize], is_wanted: &[bool]) -> (FxHashMap<
         }
     }
     (joins, calls.iter().copied().filter(|&call| !is_absorbed[call]).collect())
+}
+
+pub fn passes_gradient(flow: &Dataflow, call: usize) -> bool {
+    flow.operands(call).iter().any(|operand| operand.is_watched)
 }
 
 fn is_small_sum(flow: &Dataflow, call: usize) -> bool {
@@ -82,5 +90,5 @@ fn concatenation(flow: &Dataflow, call: usize) -> Option<Join> {
 fn treats_operands_alike(flow: &Dataflow, call: usize) -> bool {
     let operands = flow.operands(call);
     let is_detached = |it: &Operand| !it.is_watched && flow.values[it.value].is_watched;
-    !operands.iter().any(|it| it.is_watched) || !operands.iter().any(is_detached)
+    !passes_gradient(flow, call) || !operands.iter().any(is_detached)
 }

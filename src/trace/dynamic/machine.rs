@@ -6,9 +6,9 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
-use super::cells::{Cell, Cells, Work, passes_gradient};
+use super::cells::{Cell, Cells, Work};
 use super::dataflow::{Dataflow, Source};
-use super::joins::{How, Join, MAX_SMALL_BYTES};
+use super::joins::{How, Join, MAX_SMALL_BYTES, passes_gradient};
 use super::launch::{Evaluate, Launch, Register, Registers, Turns};
 use super::memory::Memory;
 use super::nodes;

@@ -1,5 +1,5 @@
-//! What a thread has learned of its steps. Each part only grows, so the programs that follow from it stop changing. No thread learns from
-//! another, since no result may depend on timing.
+//! What a thread has learned of its steps. Each part only grows, so the programs that follow from it stop changing. Threads keep it apart,
+//! so that a cell's width, and with it the rounding, does not depend on their timing.
 
 use rustc_hash::FxHashMap;
 

@@ -2,18 +2,33 @@
 
 use std::sync::Arc;
 
+use indexmap::IndexMap;
+use rustc_hash::FxHashMap;
+
 use super::seats::{self, Capacity};
 use crate::ir::{Fingerprint, Op};
 use crate::passes::members::{Differences, Estimate, MemberStep};
 use crate::passes::step::Step;
-use crate::runtime::{Buffer, Evidence, Execution, InFlight, Inputs, Runtime, Seat, Suspect};
+use crate::runtime::{Buffer, Evidence, Execution, Inputs, Queued, Runtime, Seat, Suspect};
 use crate::trace::meeting::{Answer, Input, Reply, Submission};
 use crate::trace::plan_for;
 use crate::trace::promise::Promise;
+use crate::trace::results::Stored;
 use crate::trace::stored::{self, Need};
-use crate::types::{Literal, Result, Type};
+use crate::types::{Error, Literal, Result, Type};
+
+/// An array of at most this size may be copied for each job that reads it.
+const MAX_COPIED_BYTES: usize = 256 << 10;
+/// A job's loop may take this many steps in each iteration.
+const RECURRING_ROUNDS: u64 = 4;
 
 pub type Job = (Submission, Reply);
+
+/// A batch that has been queued.
+pub struct Launch {
+    pub queued: Queued,
+    pub answers: Vec<(Reply, Answer)>,
+}
 
 pub fn decline(jobs: Vec<Job>) {
     for (submission, reply) in jobs {
@@ -61,8 +76,30 @@ impl Batcher {
         }
     }
 
-    /// Declines some jobs at once, and gives the answers for the others.
-    pub fn launch(&mut self, jobs: Vec<Job>, round: u64, in_flight: &mut InFlight) -> Vec<(Reply, Answer)> {
+    /// Sorts jobs by the large arrays that they share, such as datasets, which no batch is to copy.
+    pub fn parties(&self, jobs: Vec<Job>) -> Vec<Vec<Job>> {
+        let graph = &self.solo.graph;
+        let is_large = |&number: &usize| graph[graph.inputs()[number]].ty.bytes() > MAX_COPIED_BYTES;
+        let kept = (0..graph.inputs().len()).filter(|&number| !self.solo.donatable[number]);
+        let large = Vec::from_iter(kept.filter(is_large));
+        if large.is_empty() {
+            return vec![jobs];
+        }
+        let mut readers = FxHashMap::<[usize; 2], usize>::default();
+        for (job, _) in &jobs {
+            large.iter().for_each(|&number| *readers.entry(job.inputs[number].identity()).or_default() += 1);
+        }
+        let mut parties = IndexMap::<Vec<Option<[usize; 2]>>, Vec<Job>>::new();
+        for job in jobs {
+            let arrays = large.iter().map(|&number| job.0.inputs[number].identity());
+            let shared = arrays.map(|array| (readers[&array] > 1).then_some(array)).collect();
+            parties.entry(shared).or_default().push(job);
+        }
+        parties.into_values().collect()
+    }
+
+    /// Any jobs that are in none of the launches have been declined.
+    pub fn launch(&mut self, jobs: Vec<Job>, round: u64) -> Vec<Launch> {
         let last_round = self.last_round.replace(round);
         if self.note_differences(&jobs) || last_round.is_none() {
             let step = MemberStep::new(&self.solo, &self.differences);
@@ -78,41 +115,46 @@ impl Batcher {
         let seat = |(job, _): &Job| {
             let own = job.inputs.iter().zip(&self.differences.inputs).filter(|(_, differs)| **differs);
             // The last is likeliest to be an optimizer's, which no other step moves.
-            let seat = own.rev().find_map(|(input, _)| seat_of(input))?;
+            let seat = own.rev().find_map(|(input, _)| seat_of(input, self.device))?;
             (seat.capacity() == capacity).then(|| [seat.stack(), seat.row])
         };
         let batches = seats::assign(&Vec::from_iter(jobs.iter().map(seat)), capacity);
         let mut jobs = Vec::from_iter(jobs.into_iter().map(Some));
-        let is_recurring = last_round.is_some_and(|last| last + 1 == round);
-        let mut answers = Vec::new();
+        let is_recurring = last_round.is_some_and(|last| round - last <= RECURRING_ROUNDS);
+        let mut launches = Vec::new();
         for batch in batches {
             let seated =
                 batch.into_iter().enumerate().filter_map(|(row, job)| Some((row, jobs[job?].take()?)));
             let (rows, jobs): (Vec<usize>, Vec<Job>) = seated.unzip();
             match self.prepare(&jobs, &rows, capacity, is_recurring) {
-                Some(Ok((execution, stacks))) => {
-                    answers.extend(self.run(execution, &stacks, jobs, &rows, in_flight))
-                }
+                Some(Ok((execution, stacks))) => launches.push(self.run(execution, &stacks, jobs, &rows)),
                 // Nothing has run, and each job meets for itself whatever was its own fault.
-                _ => decline(jobs),
+                failure => {
+                    self.member
+                        .take_if(|_| matches!(failure, Some(Err(Error::Compile(_) | Error::OutOfMemory(_)))));
+                    decline(jobs);
+                }
             }
         }
-        answers
+        launches
     }
 
     /// Returns whether there are new ones.
     fn note_differences(&mut self, jobs: &[Job]) -> bool {
-        let identity = |input: &Input| match input {
-            Input::Row(seat) => [seat.stack(), seat.row],
-            Input::Other(stored) => {
-                [stored.lock().buffer().map_or(Arc::as_ptr(stored).addr(), Buffer::address), 0]
-            }
+        // Each job has an array of its own for a result that all of a batch share.
+        let address = |input: &Input| match input {
+            Input::Row(_) => None,
+            Input::Other(stored) => stored.lock().buffer().map(Buffer::address),
         };
         let (first, _) = &jobs[0];
         let mut has_grown = false;
         for (number, differs) in self.differences.inputs.iter_mut().enumerate().filter(|it| !*it.1) {
-            let own = identity(&first.inputs[number]);
-            *differs = jobs.iter().any(|(job, _)| identity(&job.inputs[number]) != own);
+            let own = &first.inputs[number];
+            let own_address = address(own);
+            let is_same = |input: &Input| {
+                input.identity() == own.identity() || (own_address.is_some() && address(input) == own_address)
+            };
+            *differs = !jobs.iter().all(|(job, _)| is_same(&job.inputs[number]));
             has_grown |= *differs;
         }
         for (number, differs) in self.differences.scalars.iter_mut().enumerate().filter(|it| !*it.1) {
@@ -180,7 +222,8 @@ impl Batcher {
         if !self.differences.inputs[number] {
             return buffer(&jobs[0], Need::Plain);
         }
-        let mut seats = jobs.iter().map(|(job, _)| seat_of(&job.inputs[number])).zip(rows).peekable();
+        let mut seats =
+            jobs.iter().map(|(job, _)| seat_of(&job.inputs[number], self.device)).zip(rows).peekable();
         if let Some(first) = seats.peek().and_then(|(seat, _)| seat.clone())
             && first.capacity() == capacity
             && seats
@@ -205,14 +248,7 @@ impl Batcher {
         Ok(whole)
     }
 
-    fn run(
-        &self,
-        execution: Execution,
-        stacks: &[Option<Type>],
-        jobs: Vec<Job>,
-        rows: &[usize],
-        in_flight: &mut InFlight,
-    ) -> Vec<(Reply, Answer)> {
+    fn run(&self, execution: Execution, stacks: &[Option<Type>], jobs: Vec<Job>, rows: &[usize]) -> Launch {
         let mut members = Vec::with_capacity(jobs.len());
         // Dropping the snapshots frees the last other handle to each donatable stack.
         for (Submission { mut snapshot, suspects, .. }, reply) in jobs {
@@ -224,17 +260,20 @@ impl Batcher {
             members.push((Promise::new(snapshot.step_outputs()), evidence, reply));
         }
         let batch = execution.run_for_members(stacks, rows).map(Arc::new);
-        batch.iter().for_each(|batch| in_flight.add(batch.queued()));
+        let queued = batch.iter().flat_map(|batch| batch.queued()).collect();
         let answer = |((promise, evidence, reply), &row)| {
             (reply, Answer::Launched { promise, evidence, batch: batch.clone(), row })
         };
-        members.into_iter().zip(rows).map(answer).collect()
+        Launch { queued, answers: members.into_iter().zip(rows).map(answer).collect() }
     }
 }
 
-fn seat_of(input: &Input) -> Option<Seat> {
+fn seat_of(input: &Input, device: usize) -> Option<Seat> {
     match input {
         Input::Row(seat) => Some(seat.clone()),
-        Input::Other(stored) => stored.lock().buffer()?.seat(),
+        Input::Other(stored) => match &*stored.lock() {
+            Stored::Device(copies, _) => copies.iter().find(|copy| copy.device() == device)?.seat(),
+            _ => None,
+        },
     }
 }

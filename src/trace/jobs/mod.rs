@@ -1,17 +1,11 @@
 //! Runs the steps of many jobs as one. Each job records on a thread of its own, and hands its snapshots to the [meeting](super::meeting)
-//! of its device. One more thread launches those that have the same key as a [batch].
+//! of its device. One more thread, the [launcher], launches those that have the same key as a [batch].
 
 mod batch;
+mod launcher;
 mod seats;
 
-use std::num::NonZeroUsize;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-
-use batch::{Batcher, Job};
-use indexmap::IndexMap;
-use lru::LruCache;
+pub use launcher::serve;
 
 use super::cursor::LogCursor;
 use super::meeting::{Answer, Input, Submission};
@@ -20,11 +14,8 @@ use super::results::ResultState;
 use super::snapshot::Snapshot;
 use super::{context, stored};
 use crate::ir::Fingerprint;
-use crate::runtime::{InFlight, Place, Runtime, Suspect, Trigger};
+use crate::runtime::{Place, Suspect, Trigger};
 use crate::types::Result;
-
-/// A job has a few kinds of step, and there may be a few kinds of job.
-const KEPT_STEPS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
 /// Until the result is dropped, this thread's steps go to the meeting.
 pub fn attend(attendance: Attendance) -> impl Drop {
@@ -39,14 +30,15 @@ pub(super) fn offer(
     trigger: Trigger,
 ) -> Result<Option<Snapshot>> {
     let attends = context::with(|it| it.job.as_ref().is_some_and(|job| job.meeting.place == place));
-    if !attends || !snapshot.shardings.is_empty() {
+    let is_declaring = context::with(|context| context.probe.is_some());
+    if !attends || is_declaring || !snapshot.shardings.is_empty() {
         return Ok(Some(snapshot));
     }
     let submission = submission(snapshot, key, place, trigger)?;
     let mut attendance = context::with(|context| context.job.take()).expect("it attends");
     let answer = attendance.submit(submission);
     context::with(|context| context.job = Some(attendance));
-    match answer {
+    match answer.expect("the thread that launches the jobs' steps has panicked") {
         Answer::Launched { mut promise, evidence, batch, row } => {
             let (outputs, queued) = batch.inspect_err(|error| promise.fail(error))?.of_member(row, evidence);
             promise.keep(outputs);
@@ -87,39 +79,4 @@ fn submission(snapshot: Snapshot, key: Fingerprint, place: Place, trigger: Trigg
         });
     }
     Ok(Submission { snapshot, key, inputs, suspects, trigger })
-}
-
-/// Launches the meeting's steps on `device`, until it ends, and counts them in `steps`.
-pub fn serve(meeting: &Meeting, runtime: &Runtime, device: usize, steps: &AtomicUsize) {
-    let mut batchers = LruCache::<Fingerprint, Batcher>::new(KEPT_STEPS);
-    let mut in_flight = InFlight::default();
-    let mut rounds = 0..;
-    // Each job hears of its own failures.
-    while let Some(round) = meeting.next_round(|| _ = in_flight.wait()) {
-        let number = rounds.next().expect("it has no end");
-        steps.fetch_add(round.len(), Relaxed);
-        let mut groups = IndexMap::<Fingerprint, Vec<Job>>::new();
-        for job in round {
-            groups.entry(job.0.key).or_default().push(job);
-        }
-        // Those that run alone need not wait for a batch to compile.
-        groups.sort_by_key(|_, jobs| jobs.len());
-        let mut answers = Vec::new();
-        for (key, jobs) in groups {
-            if jobs.len() == 1 {
-                batch::decline(jobs);
-                continue;
-            }
-            // A panic here reaches the jobs of this step, and must not leave the others waiting.
-            let _ = catch_unwind(AssertUnwindSafe(|| {
-                let batcher = batchers.get_or_insert_mut(key, || Batcher::new(runtime, device, &jobs[0].0));
-                answers.extend(batcher.launch(jobs, number, &mut in_flight));
-            }));
-        }
-        // The jobs would only take the cores from their own steps, and wake twice to read their losses.
-        if runtime.target().is_host {
-            let _ = in_flight.wait();
-        }
-        answers.into_iter().for_each(|(reply, answer)| reply.send(answer));
-    }
 }
