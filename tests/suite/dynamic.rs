@@ -242,3 +242,23 @@ fn jobs_with_the_same_new_trees_stop_compiling() {
     // The jobs' updates may yet meet, or part, for the first time.
     assert!(compiles[49] <= compiles[29] + 2, "{compiles:?}");
 }
+
+#[test]
+fn experts_that_no_group_takes_are_left_to_padding() {
+    let compiles = |is_on| {
+        let loss = |experts: &Mlp, choices: &mut Choices| {
+            let x = wave(0.0, &[64, 4]);
+            let gate = Tensor::new(Vec::from_iter((0..64).map(|_| choices.below(experts.len()) as i64)));
+            let part = |(number, expert): (usize, &Linear)| expert.forward(&x.i(&gate.eq(number))).cumsum(0);
+            Tensor::cat(experts.iter().enumerate().map(part), 0).square().mean(..)
+        };
+        history(
+            &runtime(BackendKind::Interpreter, |it| it.dynamic_batching = is_on),
+            30,
+            || mlp(&[4; 9]),
+            loss,
+        )
+        .0
+    };
+    assert_eq!(compiles(true), compiles(false));
+}

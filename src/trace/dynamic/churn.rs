@@ -118,19 +118,22 @@ impl Churn {
     }
 }
 
-/// The keys of the latest steps that were batched.
+/// The keys of the latest steps that had no plan.
 #[derive(Default)]
 pub struct Recent(VecDeque<Fingerprint>);
 
 impl Recent {
     const LEN: usize = 32;
-    /// Up to four steps may take turns.
-    const SETTLED: usize = 8;
+    /// Up to this many steps may take turns.
+    const MAX_TURNS: usize = 4;
+    /// Fewer repeats may be chance.
+    const MIN_REPEATS: usize = 4;
 
     /// Whether this step comes so often that it is worth a program of its own.
     pub fn has_settled(&mut self, key: Fingerprint) -> bool {
         self.0.truncate(Recent::LEN - 1);
         self.0.push_front(key);
-        self.0.iter().filter(|&&other| other == key).count() >= Recent::SETTLED
+        let repeats = self.0.iter().filter(|&&other| other == key).count();
+        repeats >= Recent::MIN_REPEATS && repeats * Recent::MAX_TURNS >= self.0.len()
     }
 }

@@ -123,9 +123,9 @@ impl Dataflow {
         let is_declaring = context::with(|context| context.probe.is_some());
         let names = self.names();
         with_memory(&runtime, |memory| {
-            !is_declaring
-                && memory.churn.is_in_debt(&names)
-                && !memory.recent_wiring.has_settled(self.key(|it| it.name.any_size))
+            // If only its sizes change, padding serves it with fewer programs.
+            let has_settled = memory.recent_wiring.has_settled(self.key(|it| it.name.any_size));
+            !is_declaring && !has_settled && memory.churn.is_in_debt(&names)
         })
     }
 
