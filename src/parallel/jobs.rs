@@ -165,7 +165,9 @@ impl Jobs {
             for (share, &device) in devices.iter().enumerate() {
                 let (meeting, attendances) =
                     Meeting::new(runtime.place(device), (share..workers).step_by(devices.len()).len());
-                let (runtime, steps, work) = (&runtime, &steps, &work);
+                let runtime = &runtime;
+                let steps = &steps;
+                let work = &work;
                 start_thread(scope, "job launcher", move || serve(&meeting, runtime, device, steps))?;
                 for attendance in attendances {
                     let sender = sender.clone();

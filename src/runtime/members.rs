@@ -102,7 +102,8 @@ fn holders(ty: &Type, rows: &[usize]) -> Vec<u32> {
 impl Execution {
     /// Queues a batch whose members have these rows. `stacks` has the type of each output that they do not share.
     pub fn run_for_members(self, stacks: &[Option<Type>], rows: &[usize]) -> Result<BatchOutputs> {
-        let (runtime, device) = (self.runtime.clone(), self.device);
+        let runtime = self.runtime.clone();
+        let device = self.device;
         let (buffers, queued) = self.run_alone()?;
         let mut all = Vec::new();
         let mut columns = Vec::new();

@@ -140,7 +140,8 @@ impl<'a> Machine<'a> {
     }
 
     pub fn run(&mut self) -> Result<()> {
-        let (cells, schedule) = (self.cells, self.schedule);
+        let cells = self.cells;
+        let schedule = self.schedule;
         let mut uses = vec![0; self.flow.values.len()];
         let read = (0..cells.instances.len()).flat_map(|instance| cells.operands(instance));
         read.chain(self.flow.wanted.iter().map(|(_, value)| value)).for_each(|&value| uses[value] += 1);
@@ -204,7 +205,8 @@ impl<'a> Machine<'a> {
     }
 
     fn run_turns(&mut self, cell: &'a Cell, layout: &'a Layout, turns: &[Vec<usize>]) -> Result<()> {
-        let (cells, width) = (self.cells, layout.width);
+        let cells = self.cells;
+        let width = layout.width;
         let sides = Vec::from_iter((0..cell.operands.len()).filter(|&side| layout.has_lanes[side]));
         // Whatever must first be moved into a table gets its row before the turns do, which write past theirs.
         for &instance in turns.iter().flatten() {
@@ -254,7 +256,8 @@ impl<'a> Machine<'a> {
     fn join(&mut self, Join { operands, how }: &Join, call: usize) -> Result<()> {
         let mut rows =
             operands.iter().map(|&value| Ok(self.row(value)? as i32)).collect::<Result<Vec<_>>>()?;
-        let (result, site) = (self.flow.calls[call].results.start, self.flow.statement(call).site);
+        let result = self.flow.calls[call].results.start;
+        let site = self.flow.statement(call).site;
         let is_watched = passes_gradient(self.flow, call);
         match how {
             &How::Concat(axis) => self.take_rows([operands[0], result], &rows, Some(axis), is_watched, site),
@@ -281,7 +284,8 @@ impl<'a> Machine<'a> {
         is_watched: bool,
         site: Site,
     ) -> Result<()> {
-        let (table, count) = (self.table(like), rows.len());
+        let table = self.table(like);
+        let count = rows.len();
         let ty = self.registers.get(table).kind().ty.clone();
         let key = Fingerprint::of(&("rows", &ty, count, axis));
         let callee = own_callee(key, site, move || concatenation(&ty, count, axis), 2, is_watched);
