@@ -70,7 +70,10 @@ pub use half::{bf16, f16};
 pub use markstep_derive::Module;
 pub use module::Module;
 pub use passes::rewrite::RewriteLevel;
-pub use runtime::{BackendKind, Config, LineCost, Metrics, Platform, Recompile, Runtime, StepCounts};
+pub use runtime::{
+    BackendKind, Config, HeldTensors, LineCost, LineTime, Metrics, Platform, Profile, Recompile, Runtime,
+    StepCounts,
+};
 pub use target::MatmulPrecision;
 pub use tensor::random::RandomStream;
 pub use tensor::{
@@ -78,7 +81,7 @@ pub use tensor::{
     Padding, PoolOptions, ReduceAxes, Repeats, ResizeOptions, Side, Tensor, TensorData, Unique, autocast,
     seed,
 };
-pub use trace::{assert_no_recompile, mark_step, precompile};
+pub use trace::{assert_no_recompile, mark_step, precompile, profile};
 pub use types::{DType, Element, Error, Quantization, Result};
 
 /// What most model code needs.

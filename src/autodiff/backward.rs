@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::dependence::{differentiable_results, is_differentiable};
 use super::macro_tape::MacroTape;
 use super::{control_flow, rules};
+use crate::ir::Origin;
 use crate::ir::{Function, Graph, Op};
 use crate::tensor::tape::Tape;
 use crate::tensor::tape_contents::{Contents, Derivative, TapedOp};
@@ -32,12 +33,14 @@ pub struct Walk<'a> {
     /// What stands for each of the tape's arrays.
     tensor: &'a dyn Fn(u32) -> Tensor,
     pub sums: Cotangents,
+    /// The [repeat](Origin::repeat) of each entry, if they are counted.
+    pub repeats: &'a [u32],
     varies: OnceCell<Vec<bool>>,
 }
 
 impl<'a> Walk<'a> {
     pub fn new(contents: &'a Contents, tensor: &'a dyn Fn(u32) -> Tensor, sums: Cotangents) -> Walk<'a> {
-        Walk { contents, tensor, sums, varies: OnceCell::new() }
+        Walk { contents, tensor, sums, repeats: &[], varies: OnceCell::new() }
     }
 
     /// `seeds` are gradients of some arrays, by their numbers.
@@ -53,12 +56,11 @@ impl<'a> Walk<'a> {
     /// From the last of these entries to the first.
     #[track_caller]
     pub fn through(&mut self, entries: Range<usize>) {
-        // A dry run charges each line for its gradients too.
-        let is_dry_run = trace::is_dry_run();
         for position in entries.rev() {
             let op = self.contents.op(position);
             let maker = self.contents.array(op.results.start);
-            let _site = is_dry_run.then(|| trace::attribute_to_maker(maker));
+            let repeat = self.repeats.get(position).copied().unwrap_or(0);
+            let _origin = trace::attribute_to(Origin { site: maker.site(), is_backward: true, repeat });
             match op.derivative {
                 Derivative::Of(kind) if kind.op.is_tuple() => self.through_tuple(&kind.op, &op),
                 _ => self.through_single(&op),
@@ -292,7 +294,7 @@ pub(super) fn custom_gradient(function: &Function) -> Option<&Graph> {
     assert!(
         function.name != Function::UNKNOWN_GRADIENT,
         "with_grad: this gradient cannot be taken from outside vmap or a loop on the device, as its rule holds a \
-         collective or uses other such rules more than four deep"
+         collective, prints, asserts, or uses other such rules more than four deep"
     );
     function.gradient.as_ref().map(|own| &own.body)
 }

@@ -112,15 +112,21 @@ impl ClosedTape {
     ) -> Pulled {
         let _site = trace::attribute_to_caller();
         let _own_dtypes = without_autocast();
-        BackwardPass { contents: &self.contents }.pull(numbered(&self.tape, outputs), count)
+        BackwardPass::of(&self.contents).pull(numbered(&self.tape, outputs), count)
     }
 }
 
 struct BackwardPass<'a> {
     contents: &'a Contents,
+    /// As for a [walk](Walk::repeats).
+    repeats: Vec<u32>,
 }
 
 impl BackwardPass<'_> {
+    fn of(contents: &Contents) -> BackwardPass<'_> {
+        BackwardPass { contents, repeats: if trace::checks_nan() { contents.repeats() } else { Vec::new() } }
+    }
+
     #[track_caller]
     fn pull(&self, seeds: Seeds, count: usize) -> Pulled {
         let contents = self.contents;
@@ -131,7 +137,7 @@ impl BackwardPass<'_> {
             return Pulled::of(walk.finish(count));
         }
         let mut history = History::default();
-        history.digest.add((contents.key(), count, trace::is_dry_run().then(|| contents.sites_key())));
+        history.digest.add((contents.key(), count, contents.sites_key(), self.repeats.is_empty()));
         seeds.iter().for_each(|(number, _)| history.digest.add(number));
         if let [(seed, gradient)] = &seeds[..]
             && contents.effects().is_empty()
@@ -142,6 +148,7 @@ impl BackwardPass<'_> {
         }
 
         let mut walk = Walk::from_seeds(contents, &tensor, seeds);
+        walk.repeats = &self.repeats;
         let mut end = contents.len();
         for &effect in contents.effects().iter().rev() {
             if effect + 1 < end {
@@ -171,7 +178,7 @@ impl BackwardPass<'_> {
             return flow.pull(seed, gradient, count).map(Pulled::of);
         };
         drop(flow);
-        Some(BackwardPass { contents: &contents }.pull([(seed, gradient.clone())].into(), count))
+        Some(BackwardPass::of(&contents).pull([(seed, gradient.clone())].into(), count))
     }
 
     /// Takes the sums that the entries need, and gives what they make of them. The last stretch of the pass is told how many
@@ -212,12 +219,14 @@ impl BackwardPass<'_> {
         takes.sort_unstable();
 
         let types_of_sums = takes.iter().map(|number| sums[number].ty());
-        let draft = Draft::new(types_of_sums.chain(touched.iter().map(|&it| &contents.array(it).kind().ty)));
+        let draft = Draft::new(types_of_sums.chain(touched.iter().map(|&it| &contents.array(it).kind().ty)))
+            .keeping_origins();
         let (taken, arrays) = draft.parameters.split_at(takes.len());
         let by_number = FxHashMap::from_iter(touched.iter().zip(arrays));
         let tensor = |number| by_number[&number].clone();
         let mut walk =
             Walk::new(contents, &tensor, takes.iter().copied().zip(taken.iter().cloned()).collect());
+        walk.repeats = &self.repeats;
         walk.through(entries);
         let given = match count {
             Some(count) => walk.finish(count),
@@ -225,8 +234,8 @@ impl BackwardPass<'_> {
         };
         let (gives, gradients): (Vec<u32>, Vec<Tensor>) = given.into_iter().unzip();
         let optional = takes.len()..takes.len() + touched.len();
-        // A dry run charges each line for its gradients too.
-        let convention = Convention { optional, keeps_sites: trace::is_dry_run(), ..Convention::default() };
+
+        let convention = Convention { optional, ..Convention::default() };
         let mut finished = draft.finish(&gradients, convention);
         finished.kind.iter_mut().for_each(|kind| kind.is_backward_pass = true);
         let backward = Macro::from(finished);

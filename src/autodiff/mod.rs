@@ -24,6 +24,7 @@ use crate::ir::Digest;
 use crate::module::{Module, Path};
 use crate::tensor::tape::Tape;
 use crate::tensor::{Tensor, require};
+use crate::trace::{self, Label};
 
 /// The loss of a model, and its gradient for each parameter that it depends on.
 ///
@@ -55,6 +56,11 @@ pub fn value_and_grad<M: Module + ?Sized>(
     });
     pending.extend(tape.pending_inputs());
     let parameters = Parameters::of(model, digest.fingerprint());
+    if trace::checks_nan() {
+        model.visit(&mut Path::default(), &mut |path, tensor| {
+            trace::label(tensor.handle(), Label::Parameter(path.name().into()));
+        });
+    }
     // They stay pending if this fails, so the next evaluation reports the error.
     let _ = Tensor::evaluate(&pending, "value_and_grad");
     drop(pending);

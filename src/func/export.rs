@@ -73,6 +73,8 @@ pub fn export<M: Module + Clone, const N: usize>(
     let (mut copy, mut unused) = (model.clone(), parameters.iter());
     let mut next = || unused.next().expect("both visits of a module meet the same tensors");
     copy.visit_mut(&mut Path::default(), &mut |_, tensor| *tensor = next().clone());
+    // What it prints or asserts has no values here, and no place in the program.
+    let _deliveries = trace::discard_deliveries();
     // A collective of placeholders could never run, and would fail the rank at its next step.
     let _collectives = trace::discard_collectives_on_panic();
     let (outputs, has_drawn) =
@@ -84,7 +86,7 @@ pub fn export<M: Module + Clone, const N: usize>(
     let mut parameter_names = Vec::from_iter(named.iter().map(|(name, _)| name.clone()));
     let outputs = Vec::from_iter(outputs.iter().map(Tensor::handle));
     let capture = |parameters: &[&Handle]| {
-        trace::capture(parameters, &outputs, &[], |array| originals.contains_key(&array.id()))
+        trace::capture(parameters, &outputs, &[], true, |array| originals.contains_key(&array.id()))
     };
     let is_key = |array: &Handle| array.id() == key.handle().id();
     if has_drawn && capture(&parameters).arrays.iter().any(is_key) {
@@ -115,7 +117,7 @@ pub fn export<M: Module + Clone, const N: usize>(
     let constants: Vec<&Literal> = constants.iter().map(Arc::as_ref).collect();
     let (graph, _) = expand_macros(&graph);
     // The guards of the lowering look no further than their own graph.
-    let graph = prune(&inline(&spoil_results_of_bad_data(&graph), &|_| false).0).0.with_scalars(&scalars);
+    let graph = prune(&inline(&spoil_results_of_bad_data(&graph), &|_| false)).0.with_scalars(&scalars);
     let graph = tile(&graph, &Target::ACCELERATOR, 1).unwrap_or(graph);
     let hlo = hlo::bind(&hlo::lower(&graph, &[]), &parameter_names, &constants);
     check_length(hlo.len())?;

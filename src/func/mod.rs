@@ -4,6 +4,7 @@ mod control_flow;
 mod derivatives;
 mod export;
 mod jit;
+mod log;
 mod recompute;
 mod stack;
 mod vmap;

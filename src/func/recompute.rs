@@ -1,8 +1,10 @@
 //! Trades memory for time.
 
 use crate::module::{Module, replaced, tensors_of};
+use crate::tensor::Effects;
 use crate::tensor::{Tensor, Traced};
 use crate::trace;
+use crate::trace::Attribution;
 use crate::transform::calls_between_collectives;
 
 /// `f()`, without keeping what `f` computes on the way: the backward pass computes it again from what `f` captures, with the same
@@ -20,11 +22,19 @@ use crate::transform::calls_between_collectives;
 /// If `f` reads a tensor.
 #[track_caller]
 pub fn recompute<R: Module>(f: impl Fn() -> R) -> R {
+    let outer = Attribution::current();
     let _site = trace::attribute_to_caller();
+    let mut effects = Effects::default();
     let mut result = None;
-    let mut traced = Traced::of("recompute", &[], |_| tensors_of(result.insert(f())));
+    let mut traced = Traced::of("recompute", &[], |_| {
+        let tensors = tensors_of(result.insert(outer.apply(f)));
+        effects = Effects::take();
+        [tensors, effects.tensors()].concat()
+    });
     traced.graph = trace::checked(calls_between_collectives("recompute", &traced.graph));
-    replaced(result.expect("the function has run"), traced.replay(&Vec::from_iter(&traced.captured)))
+    let mut results = traced.replay(&Vec::from_iter(&traced.captured));
+    effects.with_last_of(&mut results).emit();
+    replaced(result.expect("the function has run"), results)
 }
 
 /// [`recompute`] of `f(&inputs)`, for a function that takes its tensors as an argument.

@@ -6,7 +6,9 @@ use super::stack::mention;
 use crate::distributed::Request;
 use crate::ir::Fingerprint;
 use crate::module::{Module, replaced, tensors_of};
+use crate::tensor::{Effects, Repetition};
 use crate::tensor::{Tensor, Traced, keys};
+use crate::trace::Attribution;
 use crate::trace::{self, checked};
 use crate::transform::batch;
 use crate::types::{Axes, DType, Type};
@@ -44,6 +46,7 @@ pub fn vmap_axes<A: Module + Clone, R: Module>(
     out_axes: &[Option<isize>],
     f: impl Fn(&A) -> R,
 ) -> R {
+    let outer = Attribution::current();
     let _site = trace::attribute_to_caller();
     let named = arguments.named_tensors();
     let axes = checked(axis_of_each("in_axes", &named, in_axes, 0));
@@ -60,9 +63,12 @@ pub fn vmap_axes<A: Module + Clone, R: Module>(
         inputs.iter().zip(&axes).map(row).chain([DType::U64; 2].map(Type::scalar)).collect();
 
     let mut outcome = None;
+    let mut effects = Effects::default();
     let mut traced = Traced::of("vmap", &Vec::from_iter(&types), |x| {
         let row = replaced(arguments.clone(), x.iter().cloned());
-        tensors_of(&outcome.insert(keys::drawing_from(&x[inputs.len()..], || f(&row))).0)
+        let (result, _) = outcome.insert(keys::drawing_from(&x[inputs.len()..], || outer.apply(|| f(&row))));
+        effects = Effects::take();
+        [tensors_of(result), effects.tensors()].concat()
     });
     let (result, draws) = outcome.expect("the function has run");
     let [stream, first] = keys::position();
@@ -81,7 +87,9 @@ pub fn vmap_axes<A: Module + Clone, R: Module>(
     let mut outputs = traced.replay(&Vec::from_iter(inputs.iter().chain(&traced.captured)));
 
     let named = result.named_tensors();
-    for (index, axis) in checked(axis_of_each("out_axes", &named, out_axes, 1)).into_iter().enumerate() {
+    let mut axes = checked(axis_of_each("out_axes", &named, out_axes, 1));
+    axes.resize(outputs.len(), Some(0));
+    for (index, axis) in axes.into_iter().enumerate() {
         let output = &mut outputs[index];
         match (axis, is_batched[index]) {
             (Some(axis), true) => *output = output.movedim(0, axis),
@@ -94,6 +102,7 @@ pub fn vmap_axes<A: Module + Clone, R: Module>(
             (None, false) => {}
         }
     }
+    effects.with_last_of(&mut outputs).emit_repeated(Repetition::Batch, size);
     replaced(result, outputs)
 }
 

@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::proto::{self, Computation, Instruction, ProgramShape, Shape, int64s};
 use crate::ir::Function;
+use crate::ir::{Node, Origin};
 use crate::target::Target;
 use crate::types::{Axes, DType, Number, Type};
 
@@ -31,6 +32,8 @@ pub struct Builder {
     pub callees: FxHashMap<Arc<Function>, i64>,
     /// What the next collective of the computation being built must wait for, if they take turns.
     pub turn: Option<Value>,
+    /// What the instructions that come next say of where they are from.
+    pub metadata: Option<Box<proto::Metadata>>,
     last_id: i64,
 }
 
@@ -43,8 +46,23 @@ impl Builder {
             hidden_zeros: FxHashMap::default(),
             callees: FxHashMap::default(),
             turn: None,
+            metadata: None,
             last_id: 0,
         }
+    }
+
+    /// The instructions that come next are for this node. One with no origin keeps that of its call.
+    pub fn attribute_to(&mut self, node: &Node) {
+        let Some(Origin { site, is_backward, .. }) = node.origin else { return };
+        // Profilers show the name as a path of scopes, as they do JAX's.
+        let file = site.file().rsplit(['/', '\\']).next().unwrap_or_default();
+        let pass = if is_backward { "backward/" } else { "" };
+        self.metadata = Some(Box::new(proto::Metadata {
+            op_type: node.op.name().into(),
+            op_name: format!("{pass}{file}:{}/{}", site.line(), node.op.name()),
+            source_file: site.file().into(),
+            source_line: site.line() as i32,
+        }));
     }
 
     pub fn emit_shaped(&mut self, opcode: &str, shape: Shape, operands: &[Value], set: impl Setter) -> Value {
@@ -54,6 +72,7 @@ impl Builder {
             name: format!("{opcode}.{}", self.last_id),
             opcode: opcode.into(),
             shape,
+            metadata: self.metadata.clone(),
             operand_ids: operands.iter().map(|operand| self.instructions[operand.0].id).collect(),
             ..Instruction::default()
         };
@@ -228,6 +247,7 @@ impl Builder {
         let caller = std::mem::take(&mut self.instructions);
         let zeros = std::mem::take(&mut self.hidden_zeros);
         let turn = self.turn.take();
+        let metadata = self.metadata.clone();
         let parameter = |(number, shape): (i64, &Shape)| {
             self.emit_shaped("parameter", shape.clone(), &[], |it| it.parameter_number = number)
         };
@@ -236,6 +256,7 @@ impl Builder {
         let instructions = std::mem::replace(&mut self.instructions, caller);
         self.hidden_zeros = zeros;
         self.turn = turn;
+        self.metadata = metadata;
         let program_shape = ProgramShape {
             parameters: parameters.to_vec(),
             parameter_names: values.iter().map(|value| instructions[value.0].name.clone()).collect(),

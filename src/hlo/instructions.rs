@@ -15,6 +15,7 @@ const ZERO: Number = Number::Int(0);
 pub fn graph(b: &mut Builder, graph: &Graph, parameters: &[Value]) -> Vec<Value> {
     let mut values = PerNode::<Value>::with_capacity(graph.len());
     for (_, node) in graph.iter() {
+        b.attribute_to(node);
         if let Some(value) = quantized::lower(b, graph, node, &values) {
             values.push(value);
             continue;

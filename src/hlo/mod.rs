@@ -26,9 +26,11 @@ mod scan;
 mod sort;
 mod state;
 mod sum;
+mod wire;
 
 pub use module::{bind, lower, lower_for};
 pub use partition::{Partitioning, lower_partitioned};
 pub(crate) use proto::messages;
 pub use proto::primitive_type;
 pub use sum::{MAX_RUN, scatter_total};
+pub use wire::{with_targets_renamed, without_metadata};

@@ -38,6 +38,7 @@ messages! {
         1 name: String as (string),
         2 opcode: String as (string),
         3 shape: Shape as (message, required),
+        7 metadata: Option<Box<Metadata>> as (message, optional, boxed),
         8 literal: Option<Box<Literal>> as (message, optional, boxed),
         9 parameter_number: i64 as (int64),
         11 fusion_kind: String as (string),
@@ -73,6 +74,12 @@ messages! {
         77 custom_call_api_version: i32 as (int32),
         81 k: i64 as (int64),
         85 largest: bool as (bool),
+    }
+    Metadata {
+        1 op_type: String as (string),
+        2 op_name: String as (string),
+        3 source_file: String as (string),
+        4 source_line: i32 as (int32),
     }
     ReplicaGroup { 1 replica_ids: Vec<i64> as (int64, repeated) }
     Attributes { 1 map: BTreeMap<String, String> as (btree_map = "string, string") }

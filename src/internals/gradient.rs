@@ -35,5 +35,5 @@ pub fn backward_pass(graph: &Graph) -> Graph {
         });
         pull(&x[leaves.len()])
     });
-    prune(&inline(&backward.into_body(), &|_| false).0).0
+    prune(&inline(&backward.into_body(), &|_| false)).0
 }

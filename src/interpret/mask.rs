@@ -36,7 +36,7 @@ pub fn is_supported(op: &Op, dtype: DType) -> bool {
 /// The graph's first output. `None` if an `f64` cannot hold one of its numbers.
 pub fn evaluate(graph: &Graph, inputs: &[Numbers], scalars: &[u64]) -> Option<Numbers> {
     let mut values = PerNode::<Numbers>::with_capacity(graph.len());
-    for (_, Node { op, operands, ty }) in graph.iter() {
+    for (_, Node { op, operands, ty, .. }) in graph.iter() {
         let x = Vec::from_iter(operands.iter().map(|&operand| &values[operand]));
         let shape = operands.first().map_or(&[][..], |&first| &graph[first].ty.shape);
         let stride = |axis: usize| shape[axis + 1..].iter().product::<usize>();

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::Origin;
 use super::{Attributes, Binary, Fingerprint, Function, Graph, Id, Node, Op, Operands, PerNode, infer};
 use crate::types::{Axes, DType, Quantization, Type};
 
@@ -30,7 +31,20 @@ impl Graph {
             Op::Scalars(first, _) => self.scalars = self.scalars.max(first + ty.elements()),
             _ => {}
         }
-        Ok(self.nodes.push(Node { op, operands: Operands::from_slice(operands), ty }))
+        let origin = self.next_origin.or_else(|| self[*operands.iter().max()?].origin);
+        Ok(self.nodes.push(Node { op, operands: Operands::from_slice(operands), ty, origin }))
+    }
+
+    /// Gives this origin to the nodes that are pushed next. With none, each takes that of its latest operand.
+    pub fn attribute_to(&mut self, origin: Option<Origin>) {
+        self.next_origin = origin;
+    }
+
+    /// Pushes another graph's node on these operands, with its origin.
+    pub fn push_copy(&mut self, node: &Node, operands: &[Id]) -> Id {
+        let id = self.push(node.op.clone(), operands);
+        self.nodes[id].origin = node.origin.or(self[id].origin);
+        id
     }
 
     /// For passes, in which an ill-typed node is a bug.
@@ -50,7 +64,7 @@ impl Graph {
 
     /// Pushes another graph's node, given what each of that graph's nodes has become here.
     pub fn push_renamed(&mut self, node: &Node, renamed: &PerNode<Id>) -> Id {
-        self.push(node.op.clone(), &node.operands.iter().map(|&id| renamed[id]).collect::<Operands>())
+        self.push_copy(node, &node.operands.iter().map(|&id| renamed[id]).collect::<Operands>())
     }
 
     /// Pushes an op, and gives each of its arrays.
@@ -87,9 +101,12 @@ impl Graph {
         mut replace: impl FnMut(&mut Graph, &Op) -> Option<Id>,
     ) -> Vec<Id> {
         let mut renamed = PerNode::with_capacity(other.len());
+        let outer = self.next_origin;
         for (_, node) in other.iter() {
+            self.attribute_to(node.origin.or(outer));
             renamed.push(replace(self, &node.op).unwrap_or_else(|| self.push_renamed(node, &renamed)));
         }
+        self.attribute_to(outer);
         other.outputs.iter().map(|&output| renamed[output]).collect()
     }
 
@@ -114,9 +131,11 @@ impl Graph {
     /// A new graph in which each node is what `replace` pushes for it, given what the earlier ones have become.
     pub fn map_nodes(&self, mut replace: impl FnMut(&mut Graph, Id, &PerNode<Id>) -> Id) -> Graph {
         let (mut new, mut renamed) = (Graph::default(), PerNode::with_capacity(self.len()));
-        for (id, _) in self.iter() {
+        for (id, node) in self.iter() {
+            new.attribute_to(node.origin);
             renamed.push(replace(&mut new, id, &renamed));
         }
+        new.attribute_to(None);
         new.outputs = self.outputs.iter().map(|&output| renamed[output]).collect();
         assert!(
             new.types_of(&new.outputs) == self.types_of(&self.outputs),

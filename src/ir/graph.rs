@@ -10,8 +10,8 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 use smallvec::SmallVec;
 
 use super::{
-    Attributes, Binary, Check, Collective, Comparison, Conv, Dot, Fingerprint, Indexing, Kernel, Reduction,
-    Scan, Unary,
+    Attributes, Binary, Check, Collective, Comparison, Conv, Dot, Fingerprint, Indexing, Kernel, Origin,
+    Reduction, Scan, Unary,
 };
 use crate::types::{Axes, DType, Quantization, Shape, Sharding, Type};
 
@@ -135,20 +135,24 @@ pub type Readers = PerNode<Vec<Option<Id>>>;
 
 pub type Operands = SmallVec<[Id; 4]>;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug)]
 pub struct Node {
     pub op: Op,
     pub operands: Operands,
     pub ty: Type,
+    /// `None` in a function that many lines share. That of its call then applies.
+    pub origin: Option<Origin>,
 }
 
 /// From inputs and run-time scalars to outputs. Inputs are numbered in the order they appear.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default)]
 pub struct Graph {
     pub(super) nodes: PerNode<Node>,
     pub(super) inputs: Vec<Id>,
     pub(super) scalars: usize,
     pub outputs: Vec<Id>,
+    /// That of the nodes that are pushed next.
+    pub(super) next_origin: Option<Origin>,
 }
 
 /// A graph that depends on its inputs alone, so has no run-time scalar and no collective. Functions are compared by their fingerprints.
@@ -175,6 +179,19 @@ impl Function {
     /// Whether it or a callee shards a value.
     pub fn has_meshes(&self) -> bool {
         !self.meshes.is_empty()
+    }
+
+    /// Its [key](Attributes::CUSTOM_KERNEL), if it is a call of a user's kernel.
+    pub fn custom_kernel(&self) -> Option<&str> {
+        self.attributes.text(Attributes::CUSTOM_KERNEL)
+    }
+
+    /// What reports call it.
+    pub fn label(&self) -> &str {
+        match self.custom_kernel() {
+            Some(key) => key.rsplit_once('#').map_or(key, |(name, _)| name),
+            None => self.name.strip_prefix("markstep_").unwrap_or(&self.name),
+        }
     }
 
     /// Whether its gradient is not that of its body.
@@ -353,11 +370,28 @@ impl Index<Id> for Graph {
     }
 }
 
-impl Hash for Function {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.fingerprint.hash(hasher);
-    }
+/// Compares and hashes a type by these fields alone.
+macro_rules! identified_by {
+    ($name:ident { $($field:ident),* }) => {
+        impl PartialEq for $name {
+            fn eq(&self, other: &$name) -> bool {
+                $(self.$field == other.$field)&&*
+            }
+        }
+
+        impl Eq for $name {}
+
+        impl Hash for $name {
+            fn hash<H: Hasher>(&self, hasher: &mut H) {
+                $(self.$field.hash(hasher);)*
+            }
+        }
+    };
 }
+
+identified_by!(Node { op, operands, ty });
+identified_by!(Graph { nodes, inputs, scalars, outputs });
+identified_by!(Function { fingerprint });
 
 impl Ord for Function {
     fn cmp(&self, other: &Function) -> Ordering {
@@ -370,11 +404,3 @@ impl PartialOrd for Function {
         Some(self.cmp(other))
     }
 }
-
-impl PartialEq for Function {
-    fn eq(&self, other: &Function) -> bool {
-        self.fingerprint == other.fingerprint
-    }
-}
-
-impl Eq for Function {}

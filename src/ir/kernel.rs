@@ -54,6 +54,9 @@ impl Attributes {
     /// which may hold no number that follows from a size, and keeps the name and the attributes.
     pub const IGNORES_ZERO_PADDING: &str = "ignores_zero_padding";
 
+    /// The key under which a user's kernel is registered: its name, `#` and a number.
+    pub const CUSTOM_KERNEL: &str = "custom_kernel";
+
     pub fn with(mut self, name: &str, value: impl Display) -> Attributes {
         self.0.insert(name.into(), value.to_string());
         self
@@ -67,6 +70,10 @@ impl Attributes {
     /// `None` if it is missing, or is not a `T`.
     pub fn get<T: FromStr>(&self, name: &str) -> Option<T> {
         self.0.get(name)?.parse().ok()
+    }
+
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
     }
 
     pub fn has_flag(&self, name: &str) -> bool {

@@ -13,8 +13,10 @@ mod infer;
 mod kernel;
 mod labels;
 mod op;
+mod origin;
 mod parse;
 mod print;
+mod repeats;
 
 pub use attributes::{
     Binary, Collective, Comparison, Conv, Dot, Exchange, Indexing, Numerics, Precision, Reduction, Scan,
@@ -28,3 +30,5 @@ pub use hash::{Digest, Fingerprint};
 pub use infer::{dilated, infer};
 pub use kernel::{Attributes, Kernel, Settings};
 pub use labels::Labels;
+pub use origin::Origin;
+pub use repeats::Repeats;

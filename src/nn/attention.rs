@@ -1,7 +1,9 @@
 //! Scaled dot-product attention, for tensors shaped `[.., heads, length, width]`.
 
+use super::activations;
 use super::fused_attention::{self, visibility};
 use super::heads::Heads;
+use super::visibility::pairwise;
 use crate::ir::Requirement;
 use crate::target::kernel::attention::{Flag, Masks, Operands, Options};
 use crate::tensor::{Autocast, Tensor, broadcast_shapes, lit, require, without_autocast};
@@ -145,7 +147,15 @@ impl Attention {
             masks: masks.map(|mask| heads.for_pairs(mask)),
             dropout: self.dropout_operands(&heads, wide),
         };
-        fused_attention::attend(options, &operands).reshaped(&heads.shape([query.size(-2), value.size(-1)]))
+        let mut attended = fused_attention::attend(options, &operands);
+        if activations::may_be_observed() {
+            let weights = || fused_attention::weights(options, &operands).reshaped(&scores);
+            let value = operands.value.clone();
+            let shape = scores.clone();
+            let gradient = move |gradient: &Tensor| pairwise(gradient, &value).reshaped(&shape);
+            attended = activations::observed_attention(attended, weights, gradient);
+        }
+        attended.reshaped(&heads.shape([query.size(-2), value.size(-1)]))
     }
 
     fn options(&self, scale: f64) -> Options {

@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
+use super::activations::{may_be_observed, observed};
 use super::{for_input, init};
 use crate::module;
-use crate::module::{Module, Path};
+use crate::module::{Module, Path, replaced, tensors_of};
 use crate::tensor::{Autocast, Tensor, is_autocasting, require};
 
 /// The hidden state and the cell state.
@@ -27,7 +28,7 @@ pub trait Cell: Module {
 
 #[track_caller]
 pub fn require_state(layer: &str, state: &impl Module, shape: &[usize]) {
-    let parts = crate::module::tensors_of(state);
+    let parts = tensors_of(state);
     for part in &parts {
         require!(
             part.shape() == shape,
@@ -88,8 +89,15 @@ macro_rules! cells {
             pub fn forward(&self, x: &Tensor, state: &$state) -> $state {
                 let name = stringify!($cell);
                 require_state(name, state, &x.ty().with_size(x.axis(name, -1), self.weight_hh.size(1)).shape);
-                let (x, state) = autocast_inputs(x, state);
-                self.advance(&self.project(&x), &state)
+                let _site = crate::trace::attribute_to_caller();
+                let (input, state) = autocast_inputs(x, state);
+                let next = self.advance(&self.project(&input), &state);
+                if !may_be_observed() {
+                    return next;
+                }
+                let mut parts = tensors_of(&next);
+                parts[0] = observed(&self.weight_ih, x, parts[0].clone());
+                replaced(next, parts)
             }
         }
     )*};

@@ -1,5 +1,6 @@
 //! Convolution layers.
 
+use super::activations::observed;
 use super::{for_input, init, optional_for_input};
 use crate::ir::Fingerprint;
 use crate::module::{Module, Path, Structure};
@@ -96,7 +97,7 @@ impl Conv {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let Conv { options, is_transposed, .. } = self;
-        one_op!(
+        let y = one_op!(
             weight: self.weight,
             (Fingerprint::of(options), is_transposed),
             [x, weight = self.weight],
@@ -111,6 +112,7 @@ impl Conv {
                     x.conv(&weight, bias.as_ref(), options)
                 }
             }
-        )
+        );
+        observed(&self.weight, x, y)
     }
 }

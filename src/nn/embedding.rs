@@ -1,8 +1,10 @@
 //! Lookup tables.
 
+use super::activations::observed;
 use super::init;
 use crate::module;
 use crate::tensor::{Keep, Tensor, lit};
+use crate::trace;
 
 module! {
     /// A table with a row for each index.
@@ -47,6 +49,12 @@ impl Embedding {
     /// From integers `[..]` to `[.., width]`. An index out of range is an [`Error::Data`](crate::Error::Data).
     #[track_caller]
     pub fn forward(&self, indices: &Tensor) -> Tensor {
+        let _site = trace::attribute_to_caller();
+        observed(&self.weight, indices, self.look_up(indices))
+    }
+
+    #[track_caller]
+    fn look_up(&self, indices: &Tensor) -> Tensor {
         let indices = indices.indices_below("Embedding", self.weight.size(0));
         let rows = self.weight.gathered(0, 0, &indices);
         let mut values = rows.detach();

@@ -1,5 +1,6 @@
 //! A lookup table whose rows are combined in groups.
 
+use super::activations::observed;
 use super::init;
 use crate::ir::Requirement;
 use crate::module;
@@ -38,7 +39,8 @@ impl EmbeddingBag {
             [indices],
             "EmbeddingBag: needs [bags, size]; for a vector, use forward_ragged"
         );
-        self.combined(indices, weights, &Tensor::iota(0, indices.shape()), indices.size(0))
+        let y = self.combined(indices, weights, &Tensor::iota(0, indices.shape()), indices.size(0));
+        observed(&self.weight, indices, y)
     }
 
     /// For bags of any sizes, which lie one after another in the vector `indices`. `offsets` says where each starts, from 0 up.
@@ -56,7 +58,8 @@ impl EmbeddingBag {
         let first =
             offsets.sliced(0, 0, count.min(1), 1).checked("EmbeddingBag", up_to("the first offset", 0));
         let bags = ends.searchsorted(Tensor::arange(total) + first.sum(..), Side::Right);
-        self.combined(indices, weights, &bags, count)
+        let y = self.combined(indices, weights, &bags, count);
+        observed(&self.weight, indices, y)
     }
 
     /// `bags` has the bag of each index.

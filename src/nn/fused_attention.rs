@@ -42,6 +42,13 @@ pub fn attend(options: Options, operands: &Operands<Tensor>) -> Tensor {
     })
 }
 
+/// The weights that [`attend`] never holds, before any dropout.
+pub fn weights(options: Options, x: &Operands<Tensor>) -> Tensor {
+    let visibility = visibility(options, &x.masks, [x.query.size(-2), x.key.size(-2)]);
+    let [weights, _] = softmax(&scores(options, x, &visibility));
+    weights
+}
+
 fn forward(options: Options, list: &[Tensor]) -> Vec<Tensor> {
     let x = Operands::take(options, &mut list.iter().cloned()).expect("the options list them");
     let visibility = visibility(options, &x.masks, [x.query.size(-2), x.key.size(-2)]);

@@ -1,5 +1,6 @@
 //! Dense layers.
 
+use super::activations::observed;
 use super::{for_input, init, optional_for_input};
 use crate::module;
 use crate::tensor::{Autocast, Tensor, one_op};
@@ -32,9 +33,10 @@ impl Linear {
     /// From `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        one_op!(weight: self.weight, (), [x, weight = self.weight], [bias = self.bias.as_ref()], {
+        let y = one_op!(weight: self.weight, (), [x, weight = self.weight], [bias = self.bias.as_ref()], {
             let x = &Autocast::Half.apply(x);
             x.linear(&for_input("Linear", weight, x), optional_for_input("Linear", bias, x).as_ref())
-        })
+        });
+        observed(&self.weight, x, y)
     }
 }

@@ -16,6 +16,7 @@
 //! # Ok::<(), markstep::Error>(())
 //! ```
 
+mod activations;
 mod attention;
 mod cells;
 mod conv;
@@ -39,6 +40,7 @@ mod transformer;
 mod upsample;
 mod visibility;
 
+pub use activations::{Activations, Probe};
 pub use attention::Attention;
 pub use cells::{GruCell, LstmCell, LstmState, RnnCell};
 pub use conv::Conv;

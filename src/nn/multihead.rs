@@ -1,5 +1,7 @@
 //! Multi-head attention with its projections.
 
+use super::activations::enter_layer;
+use super::activations::observed;
 use super::{Attention, Dropout, KvCache, Linear, Rotary, Setting, for_input, init, optional_for_input};
 use crate::module;
 use crate::tensor::Tensor;
@@ -67,13 +69,13 @@ impl MultiheadAttention {
     /// Self-attention.
     #[track_caller]
     pub fn forward(&self, x: &Tensor, attention: &Attention) -> Tensor {
-        self.mix(self.project_all(x), attention, None)
+        self.mix(x, self.project_all(x), attention, None)
     }
 
     /// Self-attention for the positions that follow those in `cache`, which it adds to it.
     #[track_caller]
     pub fn forward_cached(&self, x: &Tensor, attention: &Attention, cache: &mut KvCache) -> Tensor {
-        self.mix(self.project_all(x), attention, Some(cache))
+        self.mix(x, self.project_all(x), attention, Some(cache))
     }
 
     /// Attention from `query` to another sequence.
@@ -88,7 +90,7 @@ impl MultiheadAttention {
         {
             projected.push(input.linear(&weights[part], biases.as_ref().map(|biases| &biases[part])));
         }
-        self.mix(projected, attention, None)
+        self.mix(query, projected, attention, None)
     }
 
     fn widths(&self) -> [usize; 3] {
@@ -104,7 +106,13 @@ impl MultiheadAttention {
     }
 
     #[track_caller]
-    fn mix(&self, mut projected: Vec<Tensor>, attention: &Attention, cache: Option<&mut KvCache>) -> Tensor {
+    fn mix(
+        &self,
+        input: &Tensor,
+        mut projected: Vec<Tensor>,
+        attention: &Attention,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor {
         let (head_width, start) =
             (self.widths()[0] / self.heads, cache.as_ref().map_or(0, |cache| cache.position()));
         for (part, tensor) in projected.iter_mut().enumerate() {
@@ -117,10 +125,12 @@ impl MultiheadAttention {
             0.0 => attention.clone(),
             p => attention.clone().dropout(p),
         };
+        enter_layer(&self.in_proj_weight);
         let heads = match cache {
             Some(cache) => cache.attend(&attention, &projected[0], &projected[1], &projected[2]),
             None => attention.attend(&projected[0], &projected[1], &projected[2]),
         };
-        self.out_proj.forward(&heads.transpose(-3, -2).flatten(-2, -1))
+        let y = self.out_proj.forward(&heads.transpose(-3, -2).flatten(-2, -1));
+        observed(&self.in_proj_weight, input, y)
     }
 }

@@ -1,8 +1,10 @@
 //! Normalisation layers.
 
+use super::activations::observed;
 use super::{Frozen, Training, for_input};
 use crate::module;
 use crate::tensor::{Autocast, Ints, Tensor, lit, one_op, require};
+use crate::trace;
 use crate::types::Axes;
 
 module! {
@@ -89,15 +91,18 @@ impl LayerNorm {
     /// Keeps the shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        one_op!((), [x, weight = self.weight, eps = x.setting(self.eps)], [bias = self.bias.as_ref()], {
-            let x = &Autocast::F32.apply(x);
-            let wide = x.widened();
-            let mut y = wide.layer_normalized(weight.shape(), eps) * for_input("LayerNorm", weight, &wide);
-            if let Some(bias) = bias {
-                y += for_input("LayerNorm", bias, &wide);
-            }
-            y.cast(x.dtype())
-        })
+        let y =
+            one_op!((), [x, weight = self.weight, eps = x.setting(self.eps)], [bias = self.bias.as_ref()], {
+                let x = &Autocast::F32.apply(x);
+                let wide = x.widened();
+                let mut y =
+                    wide.layer_normalized(weight.shape(), eps) * for_input("LayerNorm", weight, &wide);
+                if let Some(bias) = bias {
+                    y += for_input("LayerNorm", bias, &wide);
+                }
+                y.cast(x.dtype())
+            });
+        observed(&self.weight, x, y)
     }
 }
 
@@ -111,11 +116,12 @@ impl RmsNorm {
     /// Keeps the shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        one_op!((), [x, weight = self.weight, eps = x.setting(self.eps)], [], {
+        let y = one_op!((), [x, weight = self.weight, eps = x.setting(self.eps)], [], {
             let x = &Autocast::F32.apply(x);
             let wide = x.widened();
             (wide.rms_normalized(weight.shape(), eps) * for_input("RmsNorm", weight, &wide)).cast(x.dtype())
-        })
+        });
+        observed(&self.weight, x, y)
     }
 }
 
@@ -133,13 +139,19 @@ impl GroupNorm {
     /// For `[batch, channels, ..]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        one_op!((self.groups), [x, weight = self.weight, bias = self.bias, eps = x.setting(self.eps)], [], {
-            let x = &Autocast::F32.apply(x);
-            let wide = x.widened();
-            let weight = for_channels("GroupNorm", weight, &wide).broadcast_to(&x.shape()[..2]);
-            let bias = for_channels("GroupNorm", bias, &wide).broadcast_to(&x.shape()[..2]);
-            wide.standardized_in_groups(self.groups, eps).affine([&wide, &weight, &bias]).cast(x.dtype())
-        })
+        let y = one_op!(
+            (self.groups),
+            [x, weight = self.weight, bias = self.bias, eps = x.setting(self.eps)],
+            [],
+            {
+                let x = &Autocast::F32.apply(x);
+                let wide = x.widened();
+                let weight = for_channels("GroupNorm", weight, &wide).broadcast_to(&x.shape()[..2]);
+                let bias = for_channels("GroupNorm", bias, &wide).broadcast_to(&x.shape()[..2]);
+                wide.standardized_in_groups(self.groups, eps).affine([&wide, &weight, &bias]).cast(x.dtype())
+            }
+        );
+        observed(&self.weight, x, y)
     }
 }
 
@@ -163,11 +175,12 @@ impl BatchNorm {
     #[track_caller]
     pub fn forward(&mut self, x: &Tensor) -> Tensor {
         if self.training.0 {
-            return self.normalize_batch(x);
+            let y = self.normalize_batch(x);
+            return observed(&self.weight, x, y);
         }
         let BatchNorm { weight, bias, running_mean: Frozen(mean), running_var: Frozen(variance), .. } =
             &*self;
-        one_op!((), [x, weight, bias, mean, variance, eps = x.setting(self.eps)], [], {
+        let y = one_op!((), [x, weight, bias, mean, variance, eps = x.setting(self.eps)], [], {
             let wide = x.widened();
             let weight = per_channel("BatchNorm", weight, &wide);
             let bias = per_channel("BatchNorm", bias, &wide);
@@ -175,7 +188,8 @@ impl BatchNorm {
             let normalized = (&wide - per_channel("BatchNorm", &mean.cast(wide.dtype()), &wide))
                 * per_channel("BatchNorm", &scale, &wide);
             (normalized * weight + bias).cast(x.dtype())
-        })
+        });
+        observed(&self.weight, x, y)
     }
 
     #[track_caller]
@@ -211,6 +225,10 @@ impl BatchNorm {
                 let batches = batches + lit(1);
                 [batch.affine([wide, &weight, &bias]).cast(x.dtype()), mean, variance, batches]
             });
+        if trace::checks_nan() {
+            let old = [&self.running_mean.0, &self.running_var.0, &self.num_batches_tracked.0];
+            trace::note_update([&mean, &variance, &batches].map(Tensor::handle), old.map(Tensor::handle));
+        }
         self.running_mean.0 = mean;
         self.running_var.0 = variance;
         self.num_batches_tracked.0 = batches;

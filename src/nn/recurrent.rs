@@ -1,6 +1,7 @@
 //! Layers of cells that read sequences.
 
 use super::Dropout;
+use super::activations::{may_be_observed, observed};
 use super::cells::{Cell, GruCell, LstmCell, LstmState, RnnCell, autocast_inputs, require_state};
 use crate::func::{scan, scan_reverse};
 use crate::ir::Requirement;
@@ -72,7 +73,11 @@ impl<C: Cell> Layers<C> {
             }
             sequence = Tensor::cat(outputs, -1);
         }
-        (sequence.transpose(0, 1), replaced(state, last.into_iter().map(|all| Tensor::stack(all, 0))))
+        let mut outputs = sequence.transpose(0, 1);
+        if may_be_observed() {
+            outputs = observed(&tensors_of(&self.cells[0])[0], &x, outputs);
+        }
+        (outputs, replaced(state, last.into_iter().map(|all| Tensor::stack(all, 0))))
     }
 }
 

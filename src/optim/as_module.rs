@@ -37,7 +37,7 @@ impl<R: Rule> Module for Optimizer<R> {
 
     fn describe(&self, structure: &mut Structure) {
         structure.setting(SameRates(self.schedule.clone()));
-        structure.note(self.steps);
+        structure.note(self.steps());
         structure.setting((self.policy.clone(), self.weight_decay));
         let ledger = self.ledger();
         structure.note(ledger.entries().len());

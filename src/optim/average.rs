@@ -5,6 +5,7 @@ use crate::module;
 use crate::module::{Frozen, Module, Path, tensors_of};
 use crate::tensor::lineage::Lineage;
 use crate::tensor::{Arguments, LazyArguments, Macro, Tensor, lit};
+use crate::trace;
 use crate::types::DType;
 
 module! {
@@ -40,7 +41,7 @@ impl<M: Module + Clone> Average<M> {
     /// Each update counts the same, as in stochastic weight averaging.
     #[track_caller]
     pub fn equal(model: &M) -> Average<M> {
-        let _site = crate::trace::attribute_to_caller();
+        let _site = trace::attribute_to_caller();
         let (module, places) = Average::arranged(model, |_, parameter| (held(parameter), None));
         Average { module: Frozen(module), n_averaged: Frozen(Tensor::new(0i64)), decay: None, places }
     }
@@ -56,7 +57,7 @@ impl<M: Module + Clone> Average<M> {
     /// parameter has its own average so far.
     #[track_caller]
     pub fn update(&mut self, model: &M) {
-        let _site = crate::trace::attribute_to_caller();
+        let _site = trace::attribute_to_caller();
         if !self.is_arranged_as(model) {
             self.rearrange(model);
         }
@@ -105,6 +106,7 @@ impl<M: Module + Clone> Average<M> {
                     .chain(pairs.as_chunks().0.iter().zip(&own_counts).map(blend))
                     .collect()
             });
+        let before = trace::checks_nan().then(|| tensors_of(self));
         *self.n_averaged = count[0].clone();
         let mut averages = averages.into_vec().into_iter();
         self.module.0.visit_mut(&mut Path::default(), &mut |path, average| {
@@ -113,6 +115,12 @@ impl<M: Module + Clone> Average<M> {
                 average.lineage = Lineage::MIXED;
             }
         });
+        if let Some(before) = before {
+            let after = tensors_of(self);
+            let (new, old): (Vec<_>, Vec<_>) =
+                after.iter().zip(&before).filter(|(new, old)| !new.is(old)).unzip();
+            trace::note_update(new.into_iter().map(Tensor::handle), old.into_iter().map(Tensor::handle));
+        }
     }
 
     /// Whether the model has the tensors that it had, in the same places.

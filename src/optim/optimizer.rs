@@ -12,6 +12,7 @@ use crate::autodiff::Gradients;
 use crate::module::{Module, Path};
 use crate::tensor::{Arguments, without_autocast};
 use crate::trace;
+use crate::trace::Receipt;
 
 /// What [`Sgd`](super::Sgd), [`AdamW`](super::AdamW) and every other [`Rule`] have in common. It is a [`Module`] of its
 /// state tensors.
@@ -22,7 +23,15 @@ pub struct Optimizer<R> {
     pub(super) weight_decay: f64,
     /// Whether a step has found a parameter for each group, and for the rule's own choice of names.
     pub(super) has_checked_names: bool,
-    pub(super) steps: u64,
+    progress: Progress<R>,
+    /// The progress before each step that a check for NaN may yet undo, oldest first.
+    before: Vec<(Receipt, Progress<R>)>,
+}
+
+/// All that a step changes.
+#[derive(Clone, Debug)]
+pub(super) struct Progress<R> {
+    pub steps: u64,
     /// It lacks the state that `streak` has taken.
     ledger: Arc<Ledger<ParameterState>>,
     streak: Option<Streak<R>>,
@@ -35,9 +44,8 @@ impl<R: Rule> Optimizer<R> {
             schedule,
             weight_decay,
             has_checked_names: false,
-            steps: 0,
-            ledger: Arc::default(),
-            streak: None,
+            progress: Progress { steps: 0, ledger: Arc::default(), streak: None },
+            before: Vec::new(),
         }
     }
 
@@ -45,10 +53,32 @@ impl<R: Rule> Optimizer<R> {
         &self.policy.rule
     }
 
+    /// Without any steps that have been undone.
+    fn progress(&self) -> &Progress<R> {
+        self.before
+            .iter()
+            .find(|(receipt, _)| receipt.is_undone())
+            .map_or(&self.progress, |(_, before)| before)
+    }
+
+    /// Takes on what has become of the earlier steps.
+    fn settle(&mut self) {
+        if let Some(first) = self.before.iter().position(|(receipt, _)| receipt.is_undone()) {
+            (_, self.progress) = self.before.drain(first..).next().expect("it was found");
+        }
+        self.before.retain(|(receipt, _)| !receipt.is_kept());
+    }
+
+    pub(super) fn progress_mut(&mut self) -> &mut Progress<R> {
+        self.settle();
+        &mut self.progress
+    }
+
     /// With every parameter's state in it.
     pub(super) fn ledger(&self) -> Cow<'_, Ledger<ParameterState>> {
-        let mut ledger = Cow::Borrowed(&*self.ledger);
-        if let Some(streak) = &self.streak {
+        let Progress { ledger, streak, .. } = self.progress();
+        let mut ledger = Cow::Borrowed(&**ledger);
+        if let Some(streak) = streak {
             streak.write_to(ledger.to_mut());
         }
         ledger
@@ -56,8 +86,9 @@ impl<R: Rule> Optimizer<R> {
 
     /// As [`ledger`](Optimizer::ledger). It ends the streak.
     pub(super) fn ledger_mut(&mut self) -> &mut Ledger<ParameterState> {
-        let ledger = Arc::make_mut(&mut self.ledger);
-        if let Some(streak) = self.streak.take() {
+        let Progress { ledger, streak, .. } = self.progress_mut();
+        let ledger = Arc::make_mut(ledger);
+        if let Some(streak) = streak.take() {
             streak.write_to(ledger);
         }
         ledger
@@ -113,7 +144,7 @@ impl<R: Rule> Optimizer<R> {
 
     /// How many steps have been taken.
     pub fn steps(&self) -> u64 {
-        self.steps
+        self.progress().steps
     }
 
     /// Updates each parameter of `model` that has a gradient.
@@ -128,12 +159,14 @@ impl<R: Rule> Optimizer<R> {
     pub fn step(&mut self, model: &mut (impl Module + ?Sized), mut gradients: Gradients) {
         let _site = trace::attribute_to_caller();
         let _own_dtypes = without_autocast();
-        let streak = self.streak.as_ref().filter(|_| self.has_checked_names);
-        let parameters = match streak.and_then(|it| it.goes_on(&self.policy, &self.ledger, model, &gradients))
-        {
-            Some(parameters) => parameters,
-            None => self.start_streak(model, &mut gradients),
-        };
+        self.settle();
+        let before = trace::checks_nan().then(|| self.progress.clone());
+        let streak = self.progress.streak.as_ref().filter(|_| self.has_checked_names);
+        let parameters =
+            match streak.and_then(|it| it.goes_on(&self.policy, &self.progress.ledger, model, &gradients)) {
+                Some(parameters) => parameters,
+                None => self.start_streak(model, &mut gradients),
+            };
         let rate = self.learning_rate();
         let settings = |group: usize, step| {
             let group = self.policy.groups.get(group);
@@ -143,14 +176,15 @@ impl<R: Rule> Optimizer<R> {
                 step,
             }
         };
-        self.streak.as_mut().expect("it has started").step(
+        let receipt = self.progress.streak.as_mut().expect("it has started").step(
             &self.policy.rule,
             model,
             parameters,
             gradients,
             settings,
         );
-        self.steps += 1;
+        self.progress.steps += 1;
+        self.before.extend(receipt.zip(before));
     }
 
     #[track_caller]
@@ -162,7 +196,7 @@ impl<R: Rule> Optimizer<R> {
         }
         let policy = self.policy.clone();
         let (streak, parameters) = Streak::start(&policy, self.ledger_mut(), model, gradients);
-        self.streak = Some(streak);
+        self.progress.streak = Some(streak);
         parameters
     }
 
@@ -174,7 +208,7 @@ impl<R: Rule> Optimizer<R> {
         let floats = model.named_tensors().into_iter().filter(|(_, tensor)| tensor.dtype().is_float());
         let mut names = Vec::from_iter(floats.map(|(name, _)| name));
         // A resumed optimizer may know of other parts than this one.
-        names.extend(self.ledger.entries().iter().map(|entry| entry.name.to_string()));
+        names.extend(self.progress.ledger.entries().iter().map(|entry| entry.name.to_string()));
         let examples = &names[..names.len().min(4)];
         let mut is_used = vec![false; self.policy.groups.len() + 1];
         for name in &names {

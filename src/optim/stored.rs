@@ -143,7 +143,7 @@ impl<R: Rule> Optimizer<R> {
                 None => parameter.lineage.fork(),
             }
         });
-        self.steps = steps;
+        self.progress_mut().steps = steps;
         *self.ledger_mut() = ledger;
     }
 }

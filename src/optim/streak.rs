@@ -18,6 +18,7 @@ use crate::ir::{Digest, Fingerprint};
 use crate::module::{Module, Path};
 use crate::tensor::{Arguments, LazyArguments, Macro, Tensor, TensorList};
 use crate::trace::Handle;
+use crate::trace::{self, Label, Receipt};
 
 /// An optimizer's settings, as far as they decide what is done to each parameter.
 #[derive(Clone, Debug, PartialEq)]
@@ -146,7 +147,7 @@ impl<R: Rule> Streak<R> {
         (model_key == first.model_key).then_some(parameters)
     }
 
-    /// Records the update as one op. `settings` gives those of a group and a count of steps.
+    /// Records the update as one op. `settings` gives those of a group and a count of steps. There is a receipt if it may be undone.
     #[track_caller]
     pub fn step(
         &mut self,
@@ -155,7 +156,7 @@ impl<R: Rule> Streak<R> {
         mut arguments: Arguments,
         gradients: Gradients,
         settings: impl Fn(usize, u64) -> Settings,
-    ) {
+    ) -> Option<Receipt> {
         let Assignment { tasks, tasks_key, classes, is_updated, .. } = &*self.assignment;
         let steps = u64::from(self.length) + 1;
         let settings = Vec::from_iter(classes.iter().map(|class| settings(class.group, class.steps + steps)));
@@ -176,6 +177,7 @@ impl<R: Rule> Streak<R> {
         });
         self.length += 1;
 
+        let new = trace::checks_nan().then(|| updated.clone());
         let mut old = Vec::with_capacity(updated.len());
         let mut updated = updated.into_iter();
         let mut is_updated = is_updated.iter();
@@ -184,7 +186,23 @@ impl<R: Rule> Streak<R> {
                 old.push(parameter.move_on_to(updated.next().expect("each task gives a parameter")));
             }
         });
+        let receipt = new.map(|new| {
+            self.label(&new);
+            trace::note_update(new.iter().map(Tensor::handle), &old)
+        });
         Handle::drop_all(old);
+        receipt
+    }
+
+    /// Names what an update has given, for the report of a NaN.
+    fn label(&self, parameters: &[Tensor]) {
+        let mut state = self.state.to_vec().into_iter();
+        for (task, parameter) in self.assignment.tasks.iter().zip(parameters) {
+            trace::label(parameter.handle(), Label::Parameter(task.name.clone()));
+            for part in state.by_ref().take(task.parts + usize::from(task.writes_remainder)) {
+                trace::label(part.handle(), Label::State(task.name.clone()));
+            }
+        }
     }
 
     /// Gives the ledger its state back.

@@ -89,7 +89,7 @@ impl Copier<'_> {
         if !earlier.is_empty() {
             operands[1] = self.new.push_unfused(operands[1], earlier);
         }
-        let copy = self.new.push(node.op.clone(), &operands);
+        let copy = self.new.push_copy(node, &operands);
         self.renamed[id] =
             Some(if self.stored.contains(&id) { self.new.push_unfused(copy, &[]) } else { copy });
     }

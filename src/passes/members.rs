@@ -72,7 +72,7 @@ impl MemberStep {
         });
         let mut is_batched = differences.inputs.clone();
         is_batched.resize(graph.inputs().len(), true);
-        let site = *solo.sites.values().next_back().expect("a step has an op");
+        let site = solo.graph.iter().rev().find_map(|(id, _)| solo.site(id)).expect("a step has an op");
         let mut step = Step { weights: solo.weights, ..Step::new(graph, false, site) };
         step.donatable[..inputs.len()].copy_from_slice(&solo.donatable);
         MemberStep { step, is_batched, vectors }
@@ -81,7 +81,7 @@ impl MemberStep {
     /// `None` if a batch of `capacity` would be past a limit.
     pub fn batched(&self, capacity: usize) -> Option<(Step, Vec<bool>)> {
         let (graph, has_rows) = batch(&self.step.graph, capacity, &self.is_batched).ok()?;
-        let site = *self.step.sites.values().next()?;
+        let site = self.step.graph.iter().find_map(|(id, _)| self.step.site(id))?;
         // The capacity is a bucket already, and must not be taken for a size that varies.
         let weights = Fingerprint::of(&(self.step.weights, capacity));
         Some((

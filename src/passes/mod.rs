@@ -1,9 +1,10 @@
 //! Graph in, graph or segments out. [`pipeline`] lists the passes in order. None may change a result beyond what the
 //! rewrite level allows, reorder collectives or break the parameter limit.
 
+pub mod alarm;
 pub mod canonicalize;
 mod choose;
-mod donate;
+pub mod donate;
 pub mod epilogue;
 mod flow;
 mod fusion;
@@ -20,12 +21,13 @@ pub mod rematerialize;
 pub mod rewrite;
 pub mod roll;
 pub mod rows;
-mod schedule;
+pub mod schedule;
 pub mod segment;
 pub mod select;
 pub mod split;
 mod stages;
 pub mod step;
+pub mod storage;
 pub mod tile;
 pub mod turns;
 pub mod vectorize;

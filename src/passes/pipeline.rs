@@ -18,6 +18,7 @@ use super::rows::fuse_rows;
 use super::schedule::schedule;
 use super::segment::Cut;
 use super::select::{is_claimed, replace_early_calls, select_kernels};
+use super::split::Sharing;
 use super::split::{Hints, by_sizes, for_scratch, splice, split};
 use super::step::Step;
 use super::tile::tile;
@@ -39,6 +40,7 @@ pub struct Pipeline<'a> {
     level: RewriteLevel,
     /// Off only to measure what equality saturation gains by itself.
     pub saturates: bool,
+    pub sharing: Sharing,
     pub rewrite_time: Duration,
     pub cut_time: Duration,
     /// How many steps it has cut.
@@ -66,6 +68,7 @@ impl Pipeline<'_> {
             target,
             level,
             saturates: true,
+            sharing: Sharing::default(),
             rewrite_time: Duration::ZERO,
             cut_time: Duration::ZERO,
             cuts: 0,
@@ -84,7 +87,7 @@ impl Pipeline<'_> {
         let rolled = timed!(self.cut_time, "roll", self.roll(step, form.as_ref()));
         let mut graph =
             rolled.as_ref().map_or(Cow::Borrowed(&step.graph), |it| Cow::Owned(prune(&it.graph).0));
-        let surroundings = surroundings(step, own_outputs, rolled.as_ref(), &graph);
+        let surroundings = surroundings(step, own_outputs, rolled.as_ref(), &graph, self.sharing);
         if self.level >= RewriteLevel::Default && graph.has_control_flow() {
             graph = Cow::Owned(timed!(self.rewrite_time, "hoist", hoist(&graph, self.target)));
         }
@@ -134,7 +137,8 @@ impl Pipeline<'_> {
         let choice = choice?;
         let shared = padder.cuts.get_or_make(choice.key(form, surroundings), || {
             let (padded, dependences) = timed!(self.rewrite_time, "pad", choice.apply(graph, self.target))?;
-            let stretches = timed!(self.cut_time, "sizes", by_sizes(&padded.graph, &dependences));
+            let stretches =
+                timed!(self.cut_time, "sizes", by_sizes(&padded.graph, &dependences, self.sharing));
             let earlier = std::mem::take(&mut self.repeats);
             let cut = self.whole_cut(&padded.graph, stretches, surroundings);
             Ok(BucketCut::new(padded, cut, std::mem::replace(&mut self.repeats, earlier)))
@@ -151,8 +155,9 @@ impl Pipeline<'_> {
         let Surroundings { donatable, devices, hints } = surroundings;
         let mut cut = match stretches {
             Some(outer) => {
-                let inner = outer.segments.iter().map(|it| self.cut(&it.graph, *devices, &Hints::default()));
-                splice(&outer, inner.collect(), graph.inputs().len())
+                let hints = Hints { sharing: self.sharing, ..Hints::default() };
+                let inner = outer.segments.iter().map(|it| self.cut(&it.graph, *devices, &hints));
+                splice(&outer, inner.collect(), graph.inputs().len(), self.sharing)
             }
             None => self.cut(graph, *devices, hints),
         };
@@ -172,17 +177,17 @@ impl Pipeline<'_> {
         let graph = tiled.flatten().map_or(graph, Cow::Owned);
         let cut = timed!(self.cut_time, "split", split(&graph, self.target, hints, &mut self.repeats));
         let parts = cut.segments.iter().map(|segment| self.within_scratch(&segment.graph));
-        splice(&cut, parts.collect(), graph.inputs().len())
+        splice(&cut, parts.collect(), graph.inputs().len(), self.sharing)
     }
 
     /// A segment that needs too much scratch memory is rewritten before it is split. No rule could match across its parts.
     fn within_scratch(&mut self, segment: &Graph) -> Cut {
-        let parts = timed!(self.cut_time, "scratch", for_scratch(segment, self.target));
+        let parts = timed!(self.cut_time, "scratch", for_scratch(segment, self.target, self.sharing));
         if parts.invocations.len() == 1 {
             return parts;
         }
         let (rewritten, _) = self.rewrite(segment);
-        timed!(self.cut_time, "scratch", for_scratch(&rewritten, self.target))
+        timed!(self.cut_time, "scratch", for_scratch(&rewritten, self.target, self.sharing))
     }
 
     fn rewrite(&mut self, graph: &Graph) -> (Graph, Report) {
@@ -229,17 +234,24 @@ impl Pipeline<'_> {
 }
 
 /// `graph` is the step's, as it was `rolled`. The step's outputs after its `own_outputs` are reports on checks.
-fn surroundings(step: &Step, own_outputs: usize, rolled: Option<&Rolled>, graph: &Graph) -> Surroundings {
+fn surroundings(
+    step: &Step,
+    own_outputs: usize,
+    rolled: Option<&Rolled>,
+    graph: &Graph,
+    sharing: Sharing,
+) -> Surroundings {
     let devices = step.devices();
     let reports = own_outputs..step.graph.outputs.len();
     let Some(Rolled { layout, has_parts, .. }) = rolled else {
-        let hints = Hints { gives_numbers_early: false, reports: reports.collect() };
+        let hints = Hints { gives_numbers_early: false, reports: reports.collect(), sharing };
         return Surroundings { donatable: step.donatable.clone(), devices, hints };
     };
     let ops = |graph: &Graph| graph.len() - graph.inputs().len();
     // A step that is mostly loops may take longer to record than to run, so the next should be recorded meanwhile. But the loss of a
     // map in parts needs the forward pass of each, whose activations would then all be held.
     let gives_numbers_early = 2 * ops(graph) < ops(&step.graph) && !has_parts;
-    let hints = Hints { gives_numbers_early, reports: reports.map(|it| layout.output(it)).collect() };
+    let hints =
+        Hints { gives_numbers_early, reports: reports.map(|it| layout.output(it)).collect(), sharing };
     Surroundings { donatable: layout.donatable(&step.donatable), devices, hints }
 }

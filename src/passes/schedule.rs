@@ -68,7 +68,7 @@ pub fn schedule(cut: &mut Cut, min_bytes: usize) {
     mark_last_uses(cut);
 }
 
-fn mark_last_uses(cut: &mut Cut) {
+pub fn mark_last_uses(cut: &mut Cut) {
     let mut needed_later = vec![false; cut.slots];
     cut.outputs.iter().for_each(|&slot| needed_later[slot] = true);
     for input in cut.invocations.iter_mut().rev().flat_map(|invocation| &mut invocation.inputs) {

@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use crate::ir::{Fingerprint, Function, Graph, Id, PerNode};
+use crate::ir::Origin;
+use crate::ir::{Fingerprint, Function, Graph, Id};
 use crate::transform::{Legend, inline, lower_checks, prune};
 use crate::types::{Sharding, Site};
 
-/// Everything that decides a plan, and where each node was recorded.
+/// Everything that decides a plan.
 pub struct Step {
     pub graph: Graph,
     /// For each input, whether nothing will be able to read it after the step.
     pub donatable: Vec<bool>,
     /// For each input. It is empty if none is sharded.
     pub shardings: Vec<Option<Arc<Sharding>>>,
-    pub sites: PerNode<Site>,
+
     /// For each recorded op that is or holds a check, the node after the last that it became. Passes do not keep these up.
     pub check_ends: Vec<Id>,
     /// Stands for the types of the weights that its layers and optimizers use. Where those differ, the model is another one, and not
@@ -22,12 +23,16 @@ pub struct Step {
 }
 
 impl Step {
-    /// With every input alike, and every node from one line.
+    /// With every input alike, and from this line each node that has no origin.
     pub fn new(graph: Graph, is_donatable: bool, site: Site) -> Step {
+        let graph = graph.map_nodes(|new, id, renamed| {
+            new.attribute_to(Some(Origin::at(site)));
+            new.push_renamed(&graph[id], renamed)
+        });
         Step {
             donatable: vec![is_donatable; graph.inputs().len()],
             shardings: Vec::new(),
-            sites: graph.per_node(site),
+
             check_ends: Vec::new(),
             weights: Fingerprint(0),
             graph,
@@ -46,19 +51,19 @@ impl Step {
             return Vec::new();
         }
         let lowered = lower_checks(&self.graph);
-        self.replace((lowered.graph, lowered.origins));
+        self.graph = lowered.graph;
         lowered.legends
     }
 
     pub fn inline(&mut self, keeps: &dyn Fn(&Function) -> bool) {
-        self.replace(inline(&self.graph, keeps));
+        self.graph = inline(&self.graph, keeps);
         // The cutter skips any other dead node itself.
         if self.graph.has_control_flow() {
-            self.replace(prune(&self.graph));
+            self.graph = prune(&self.graph).0;
         }
     }
 
-    fn replace(&mut self, (graph, origins): (Graph, PerNode<Id>)) {
-        (self.graph, self.sites) = (graph, origins.values().map(|&origin| self.sites[origin]).collect());
+    pub fn site(&self, id: Id) -> Option<Site> {
+        Some(self.graph[id].origin?.site)
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{Scope, ScopedJoinHandle};
 
 use super::diagnostics::explain::{Outline, Recompile, Trigger};
+use super::plan::RECENT_PLANS;
 use super::plan::{Plan, Runnable};
 use super::programs::{Devices, REFUSAL, is_refusal};
 use super::verdict::Dependences;
@@ -14,11 +15,9 @@ use crate::ir::{Fingerprint, Graph, Id};
 use crate::passes::pad::{Decision, Declaration, Learning, Padder};
 use crate::passes::picture::graphviz;
 use crate::passes::segment::{Cut, Segment};
+use crate::passes::split::Sharing;
 use crate::passes::step::Step;
 use crate::types::{Error, Result, Site};
-
-/// The plans of about one iteration of a training loop.
-const RECENT_PLANS: usize = 8;
 
 impl Runtime {
     /// Keeps the plan under `key`, and says why it was needed. A step that is part of a `declaration` keeps
@@ -37,12 +36,17 @@ impl Runtime {
         };
         // An earlier plan of this very step would leave the report nothing to compare.
         self.0.caches.plans.lock().pop(&key);
-        let (plan, report) = self.0.build_plan(step, trigger, learning)?;
+        let (plan, report) = self.0.build_plan(step, trigger, learning, Sharing::AcrossLines)?;
         if declaration.is_some() {
             self.0.caches.pin(plan.programs());
         }
         self.0.caches.plans.lock().put(key, plan.clone());
         Ok((plan, report))
+    }
+
+    /// A plan that keeps its segments, each with its own lines. It is not cached.
+    pub(crate) fn plan_to_profile(&self, step: Step, trigger: Trigger) -> Result<Arc<Plan>> {
+        Ok(self.0.build_plan(step, trigger, Learning::Off, Sharing::WithinLines)?.0)
     }
 }
 
@@ -52,11 +56,13 @@ impl Shared {
         mut step: Step,
         trigger: Trigger,
         learning: Learning,
+        sharing: Sharing,
     ) -> Result<(Arc<Plan>, Recompile)> {
         let mesh = self.mesh_of(&step)?;
         let mut dependences = Dependences::of(&step);
         let target = if mesh.is_some() { self.target.on_a_mesh() } else { self.target };
         let (mut cut, loops, padding) = self.run_passes(&target, |passes| {
+            passes.sharing = sharing;
             let padder = Padder { history: &self.caches.sizes, learning, cuts: &self.caches.cuts };
             passes.padder = (self.config.pads() && mesh.is_none()).then_some(padder);
             (passes.on_step(&mut step), passes.repeats(), passes.padding.take())
@@ -71,7 +77,7 @@ impl Shared {
         self.dump(key, "step.dot", || graphviz(&cut, &trigger.to_string(), &target).into())?;
         let runnables = match &mesh {
             Some(devices) => on_large_stack(|| self.partitioned_runnables(&mut cut, &step, devices))?,
-            None => self.runnables_for(&cut),
+            None => self.runnables_for(&cut, Devices::AnyOne),
         };
         let outline = Outline::of(&step);
         let runnables = runnables.map_err(|error| self.with_cause(error, &step, &outline, trigger));
@@ -98,9 +104,18 @@ impl Shared {
             }),
             programs: summaries.into_iter().flatten().collect(),
         };
-        self.keep(&report);
+        let is_profiled = matches!(sharing, Sharing::WithinLines);
+        if !is_profiled {
+            self.keep(&report);
+        }
+        let counts = self.count(&step, &cut, &runnables, trigger).map(Box::new);
+        let compiled_share = compiled_share(&step.graph, &cut);
+        if !is_profiled && !cut.segments.iter().any(Segment::is_collective) {
+            cut.segments = Vec::new();
+        }
         let plan = Plan {
-            counts: self.count(&step, &cut, &runnables, trigger).map(Box::new),
+            counts,
+            compiled_share,
             lease,
             form,
             is_padded: matches!(padding, Some(Ok(_))),
@@ -122,23 +137,30 @@ impl Shared {
         stored(graph).filter(|&id| graph[id].ty.bytes() <= largest).try_for_each(|id| {
             let node = &graph[id];
             self.check_fits(node.ty.bytes(), || {
-                format!("{} {} at {}", node.op.name(), node.ty, step.sites[id])
+                let place = node.origin.map(|origin| format!(" {origin}")).unwrap_or_default();
+                format!("{} {}{place}", node.op.name(), node.ty)
             })
         })
     }
 
     /// Each segment's runnable, with a summary if it is new. New programs compile in parallel.
-    fn runnables_for(&self, cut: &Cut) -> Result<Vec<(Runnable, Option<String>)>> {
+    pub(super) fn runnables_for(
+        &self,
+        cut: &Cut,
+        devices: Devices,
+    ) -> Result<Vec<(Runnable, Option<String>)>> {
         let segments = &cut.segments;
         let results = Vec::from_iter(
-            segments.iter().map(|it| self.ready(it).map_or_else(OnceLock::new, |it| Ok((it, None)).into())),
+            segments
+                .iter()
+                .map(|it| self.ready(it, devices).map_or_else(OnceLock::new, |it| Ok((it, None)).into())),
         );
         let mut largest_first = Vec::from_iter((0..segments.len()).filter(|&it| results[it].get().is_none()));
         largest_first.sort_by_key(|&index| std::cmp::Reverse(segments[index].graph.len()));
         let (next, span) = (AtomicUsize::new(0), tracing::Span::current());
         let work = || {
             while let Some(&index) = largest_first.get(next.fetch_add(1, Ordering::Relaxed)) {
-                results[index].get_or_init(|| span.in_scope(|| self.runnable_for(&segments[index])));
+                results[index].get_or_init(|| span.in_scope(|| self.runnable_for(&segments[index], devices)));
             }
         };
         let workers = cores::count().min(largest_first.len());
@@ -150,17 +172,17 @@ impl Shared {
     }
 
     /// `None` if it needs the compiler.
-    fn ready(&self, segment: &Segment) -> Option<Runnable> {
+    fn ready(&self, segment: &Segment, devices: Devices) -> Option<Runnable> {
         if segment.is_collective() {
             return Some(Runnable::Collective);
         }
-        let program = self.caches.ready_program(Devices::AnyOne.key(segment))?;
+        let program = self.caches.ready_program(devices.key(segment))?;
         self.metrics.lock().segment_hits += 1;
         Some(Runnable::Program(program))
     }
 
-    fn runnable_for(&self, segment: &Segment) -> Result<(Runnable, Option<String>)> {
-        let (compiled, summary) = self.program_for(segment, Devices::AnyOne)?;
+    fn runnable_for(&self, segment: &Segment, devices: Devices) -> Result<(Runnable, Option<String>)> {
+        let (compiled, summary) = self.program_for(segment, devices)?;
         Ok((Runnable::Program(compiled), summary))
     }
 
@@ -193,6 +215,12 @@ impl Shared {
     }
 }
 
+fn compiled_share(step: &Graph, cut: &Cut) -> f64 {
+    let ops = |graph: &Graph| graph.len() - graph.inputs().len();
+    let compiled: usize = cut.segments.iter().map(|segment| ops(&segment.graph)).sum();
+    compiled.min(ops(step)) as f64 / ops(step).max(1) as f64
+}
+
 /// The nodes whose values take memory.
 fn stored(graph: &Graph) -> impl Iterator<Item = Id> {
     let computed = graph.iter().filter(|(_, node)| !node.op.is_view()).map(|(id, _)| id);
@@ -208,7 +236,7 @@ fn start_compiler<'a, T: Send + 'a>(
     started.map_err(|error| Error::Compile(format!("cannot start a thread: {error}")))
 }
 
-fn on_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+pub(super) fn on_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     std::thread::scope(|scope| {
         Ok(start_compiler(scope, work)?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })

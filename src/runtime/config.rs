@@ -92,6 +92,9 @@ pub struct Config {
     pub dump_dir: Option<PathBuf>,
     /// `MARKSTEP_EXPLAIN`: print why each new step is new, on stderr.
     pub explain: bool,
+    /// `MARKSTEP_CHECK_NAN`: a step in which a NaN or an infinity reaches a result gives [`Error::NotFinite`], which names the op that
+    /// made it, and its updates are undone.
+    pub check_nan: bool,
     /// Off only to measure what equality saturation gains by itself.
     pub(crate) saturates: bool,
     /// Changes the target, so that tests can reach with small steps what only large ones would.
@@ -128,6 +131,7 @@ impl Default for Config {
             max_pending: 5_000_000,
             dump_dir: None,
             explain: false,
+            check_nan: false,
             saturates: true,
             retarget: |target| target,
             pads_with_nan: false,
@@ -186,6 +190,7 @@ impl Config {
             max_pending: number("MARKSTEP_MAX_PENDING")?.unwrap_or(default.max_pending),
             dump_dir: variable("MARKSTEP_DUMP").map(PathBuf::from),
             explain: choice("MARKSTEP_EXPLAIN", SWITCH)?.unwrap_or(default.explain),
+            check_nan: choice("MARKSTEP_CHECK_NAN", SWITCH)?.unwrap_or(default.check_nan),
             saturates: default.saturates,
             retarget: default.retarget,
             pads_with_nan: default.pads_with_nan,
@@ -262,6 +267,11 @@ impl Config {
             None => self.installed(package?),
         };
         Ok((source, options))
+    }
+
+    /// A dry run has no values to check.
+    pub(crate) fn checks_nan(&self) -> bool {
+        self.check_nan && self.dry_run.is_none()
     }
 
     pub(crate) fn pads(&self) -> bool {

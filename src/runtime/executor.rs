@@ -1,10 +1,12 @@
 //! One run of a plan, which stops at each collective.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use smallvec::{SmallVec, smallvec};
 
 use super::buffer::Slots;
+use super::diagnostics::profiler::{Profiler, Subject};
 use super::in_flight::Queued;
 use super::plan::{Compiled, Packs, Plan, Runnable};
 use super::rows::Source;
@@ -31,10 +33,10 @@ pub struct Outputs {
     /// `None` if they are spread over a mesh.
     pub place: Option<Place>,
     pub(super) dependences: Arc<Dependences>,
-    pub(super) origin: Origin,
+    pub(super) supply: Supply,
 }
 
-pub(super) enum Origin {
+pub(super) enum Supply {
     Plan(Arc<Plan>, Slots),
     /// One row of a batch of jobs.
     Member {
@@ -62,14 +64,14 @@ impl Column {
 impl Outputs {
     #[inline]
     pub fn take(&mut self, number: usize) -> Output {
-        match &mut self.origin {
-            Origin::Plan(plan, slots) => match plan.output_rows.of_output[number] {
+        match &mut self.supply {
+            Supply::Plan(plan, slots) => match plan.output_rows.of_output[number] {
                 Source::Row(row) => Output::Row(row),
                 Source::Slot { is_last_use } => {
                     Output::Whole(slots.take(&Use { slot: plan.cut.outputs[number], last: is_last_use }))
                 }
             },
-            Origin::Member { columns, row } => columns[number].at(*row),
+            Supply::Member { columns, row } => columns[number].at(*row),
         }
     }
 
@@ -93,6 +95,7 @@ pub struct Execution {
     /// How many collectives it has stopped at.
     collectives: usize,
     pub(super) evidence: Evidence,
+    pub profiler: Option<Arc<Profiler>>,
 }
 
 impl Execution {
@@ -121,6 +124,7 @@ impl Execution {
             queued: Queued::new(),
             collectives: 0,
             evidence,
+            profiler: None,
         };
         if !execution.runtime.0.target.is_host {
             execution.upload_packs()?;
@@ -186,7 +190,7 @@ impl Execution {
         let Execution { plan, device, slots, mut queued, evidence, .. } = self;
         let verdict = evidence.into_verdict(device, &mut queued);
         let dependences = plan.dependences.clone();
-        (Outputs { rows, verdict, place, dependences, origin: Origin::Plan(plan, slots) }, queued)
+        (Outputs { rows, verdict, place, dependences, supply: Supply::Plan(plan, slots) }, queued)
     }
 
     /// The slot of each report.
@@ -222,6 +226,9 @@ impl Execution {
     fn queue(&mut self, plan: &Plan, donations: &mut usize) -> Result<Option<Contribution>> {
         for invocation in &plan.cut.invocations[self.next..] {
             match &plan.runnables[invocation.segment] {
+                Runnable::Program(program) if self.profiler.is_some() => {
+                    *donations += self.launch_profiled(program, invocation)?;
+                }
                 Runnable::Program(program) => *donations += self.launch(program, invocation)?,
                 Runnable::Collective => {
                     // Bad data must not reach the other members.
@@ -241,6 +248,22 @@ impl Execution {
             self.next += 1;
         }
         Ok(None)
+    }
+
+    /// As [`launch`](Execution::launch), but it times the program, and before that its parts.
+    #[cold]
+    fn launch_profiled(&mut self, program: &Compiled, invocation: &Invocation) -> Result<usize> {
+        let profiler = self.profiler.clone().expect("it is being profiled");
+        let input = |input: &Use| self.slots.get(input.slot).expect("it is yet to be used").clone();
+        let inputs = Vec::from_iter(invocation.inputs.iter().map(input));
+        inputs.iter().try_for_each(|input| input.storage().wait())?;
+        let subject = Subject { runtime: &self.runtime, plan: &self.plan, device: self.device };
+        let parts = profiler.time_parts(subject, self.next, inputs, &self.numbers(program, invocation))?;
+        let start = Instant::now();
+        let donations = self.launch(program, invocation)?;
+        self.queued.last().map_or(Ok(()), |(_, launch)| launch.wait())?;
+        profiler.add_launch(parts, start.elapsed());
+        Ok(donations)
     }
 
     /// Returns how many inputs were overwritten.

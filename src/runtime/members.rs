@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::executor::{Column, Origin};
+use super::executor::{Column, Supply};
 use super::stacks::{Row, Stack};
 use super::verdict::Dependences;
 use super::{Buffer, Evidence, Execution, Outputs, Queued, RowOf, Rows, Runtime};
@@ -133,8 +133,8 @@ impl BatchOutputs {
         evidence.reports = reports.map(|column| self.rows.buffer(column.at(row))).enumerate().collect();
         let mut queued = self.queued();
         let verdict = evidence.into_verdict(self.device, &mut queued);
-        let origin = Origin::Member { columns: self.columns.clone(), row };
+        let supply = Supply::Member { columns: self.columns.clone(), row };
         let place = Some(self.runtime.place(self.device));
-        (Outputs { rows: self.rows.clone(), verdict, place, dependences, origin }, queued)
+        (Outputs { rows: self.rows.clone(), verdict, place, dependences, supply }, queued)
     }
 }

@@ -21,10 +21,12 @@ mod executor;
 mod in_flight;
 mod inputs;
 mod members;
+mod once;
 mod partition;
 mod plan;
 mod programs;
 mod recompute;
+mod replay;
 mod replicas;
 mod rows;
 mod shards;
@@ -34,6 +36,7 @@ mod verdict;
 mod view;
 
 use std::collections::VecDeque;
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Once};
@@ -45,6 +48,8 @@ pub use config::{BackendKind, Config, Platform};
 pub use diagnostics::counts::{LineCost, StepCounts};
 pub use diagnostics::explain::{Recompile, Trigger};
 pub use diagnostics::metrics::Metrics;
+pub use diagnostics::profile::{HeldTensors, LineTime, Profile};
+pub use diagnostics::profiler::Profiler;
 pub use executor::{Contribution, Execution, Outputs};
 pub use in_flight::{InFlight, Queued};
 pub use inputs::Inputs;
@@ -52,7 +57,9 @@ pub use members::{BatchOutputs, Seat};
 use parking_lot::Mutex;
 pub use plan::Plan;
 pub use recompute::Recomputation;
+pub use replay::{Finding, Suspicion};
 pub use rows::{Output, RowOf, Rows};
+use rustc_hash::FxHashSet;
 use stacks::{Row, Stacks};
 pub use verdict::{Evidence, Suspect, Verdict};
 
@@ -62,13 +69,17 @@ use crate::backend::{Backend, Described, DryRun, Gpu, Interpreter, Pjrt, Produce
 use crate::ir::Fingerprint;
 use crate::passes::pad::History;
 use crate::target::Target;
-use crate::types::{Error, Literal, Result, Type};
+use crate::types::{Error, Literal, Result, Site, Type};
 
 /// How many reports of new steps a runtime keeps.
 const KEPT_REPORTS: usize = 64;
 
 /// How many runtimes have started.
 static RUNTIMES: AtomicU64 = AtomicU64::new(0);
+
+/// Whether a runtime that has started, or the default one, checks its steps for NaN.
+static CHECKS_NAN: LazyLock<AtomicBool> =
+    LazyLock::new(|| Config::from_env().is_ok_and(|it| it.checks_nan()).into());
 
 /// One device of one runtime.
 #[derive(Clone, Copy, PartialEq)]
@@ -114,6 +125,7 @@ struct Shared {
     metrics: Mutex<Metrics>,
     recompiles: Mutex<VecDeque<Recompile>>,
     step_counts: Mutex<VecDeque<StepCounts>>,
+    masking_lines: Mutex<FxHashSet<Site>>,
 }
 
 impl Runtime {
@@ -164,6 +176,7 @@ impl Runtime {
             precision: config.matmul_precision,
             ..(config.retarget)(backend.target())
         };
+        CHECKS_NAN.fetch_or(config.checks_nan(), Relaxed);
         let gauge = Arc::new(Gauge { is_dry_run: config.dry_run.is_some(), ..Gauge::default() });
         Runtime(Arc::new(Shared {
             id: RUNTIMES.fetch_add(1, Relaxed),
@@ -176,6 +189,7 @@ impl Runtime {
             metrics: Mutex::default(),
             recompiles: Mutex::default(),
             step_counts: Mutex::default(),
+            masking_lines: Mutex::default(),
             config,
         }))
     }
@@ -204,6 +218,16 @@ impl Runtime {
     /// Whether it only plans and compiles, so that all its results are zeros. See [`Config::dry_run`].
     pub fn is_dry_run(&self) -> bool {
         self.0.config.dry_run.is_some()
+    }
+
+    pub(crate) fn checks_nan(&self) -> bool {
+        self.0.config.checks_nan()
+    }
+
+    /// It is quicker to ask than which runtime a thread uses.
+    #[inline]
+    pub(crate) fn any_may_check_nan() -> bool {
+        CHECKS_NAN.load(Relaxed)
     }
 
     /// What this runtime has done so far.

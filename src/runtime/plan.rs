@@ -8,19 +8,24 @@ use rustc_hash::FxHashMap;
 use super::buffer::Buffer;
 use super::diagnostics::counts::StepCounts;
 use super::diagnostics::explain::Outline;
+use super::diagnostics::footprint::Footprint;
 use super::rows::{OutputRows, RowOf, input_rows};
 use super::verdict::{Dependences, Evidence};
 use crate::backend::Executable;
 use crate::ir::{Fingerprint, Graph};
 use crate::passes::pad::Lease;
-use crate::passes::segment::{Cut, Segment};
+use crate::passes::segment::Cut;
 use crate::types::{Result, Sharding, Type};
+
+/// The plans of about one iteration of a training loop.
+pub const RECENT_PLANS: usize = 8;
 
 pub struct Compiled {
     pub key: Fingerprint,
     pub executable: Box<dyn Executable>,
     pub outputs: Vec<Output>,
     pub scalars: usize,
+    pub footprint: Footprint,
     pub source: Option<Source>,
 }
 
@@ -49,7 +54,14 @@ impl Compiled {
         let output = |ty: Type| Output { bytes: ty.bytes(), ty, overwrites: None, sharding: None };
         let mut outputs = Vec::from_iter(graph.output_types().into_iter().map(output));
         donations.iter().for_each(|&(input, output)| outputs[output].overwrites = Some(input));
-        Compiled { key, executable, outputs, scalars: graph.scalar_count(), source: None }
+        Compiled {
+            key,
+            executable,
+            outputs,
+            scalars: graph.scalar_count(),
+            footprint: Footprint::of(graph, donations),
+            source: None,
+        }
     }
 }
 
@@ -100,7 +112,7 @@ pub(super) struct Tally {
 }
 
 pub struct Plan {
-    /// It keeps the segments only if one is a collective, for that and for [recomputations](super::Recomputation).
+    /// It keeps the segments only for a profile, or if one is a collective, for that and for [recomputations](super::Recomputation).
     pub(super) cut: Cut,
     /// For each segment.
     pub(super) runnables: Vec<Runnable>,
@@ -129,16 +141,12 @@ pub struct Plan {
 impl Plan {
     pub(super) fn new(
         step: &Graph,
-        mut cut: Cut,
+        cut: Cut,
         runnables: Vec<Runnable>,
         outline: Outline,
         dependences: Dependences,
         mesh: Option<Arc<[usize]>>,
     ) -> Plan {
-        let compiled: usize = cut.segments.iter().map(|it| it.graph.len() - it.graph.inputs().len()).sum();
-        if !cut.segments.iter().any(Segment::is_collective) {
-            cut.segments = Vec::new();
-        }
         let (ops, parameters, packs) =
             (step.len() - step.inputs().len(), step.parameter_count(), Mutex::default());
         Plan {
@@ -156,7 +164,7 @@ impl Plan {
             lease: Lease::default(),
             is_padded: false,
             form: None,
-            compiled_share: compiled.min(ops) as f64 / ops.max(1) as f64,
+            compiled_share: 0.0,
             mesh,
         }
     }

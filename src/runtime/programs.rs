@@ -6,8 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Shared;
 use super::cache::disk;
 use super::diagnostics::dump::short;
+use super::diagnostics::footprint;
 use super::plan::{Compiled, Source};
 use crate::backend::{Executable, Program};
+use crate::hlo;
 use crate::hlo::{Partitioning, lower_for, lower_partitioned};
 use crate::ir::{Fingerprint, Graph};
 use crate::passes::pipeline::Pipeline;
@@ -26,6 +28,8 @@ pub(super) fn is_refusal(error: &Error) -> bool {
 #[derive(Clone, Copy, Hash)]
 pub enum Devices<'a> {
     AnyOne,
+    /// Likewise, for a part of a segment that has been through its passes.
+    AnyOneAsItIs,
     /// A collective, on the devices with these ids together.
     Replicas(&'a [i64]),
     Partitions(&'a Partitioning),
@@ -63,11 +67,14 @@ impl Shared {
 
     fn compile(&self, key: Fingerprint, segment: &Segment, devices: Devices) -> Result<(Compiled, Report)> {
         let (target, replicas, partitioning) = match devices {
-            Devices::AnyOne => (self.target, Vec::new(), None),
+            Devices::AnyOne | Devices::AnyOneAsItIs => (self.target, Vec::new(), None),
             Devices::Replicas(ids) => (self.target, ids.to_vec(), None),
             Devices::Partitions(it) => (self.target.on_a_mesh(), self.device_ids(&it.devices), Some(it)),
         };
-        let (graph, report) = self.run_passes(&target, |passes| passes.on_segment(&segment.graph));
+        let (graph, report) = match devices {
+            Devices::AnyOneAsItIs => (segment.graph.clone(), Report::default()),
+            _ => self.run_passes(&target, |passes| passes.on_segment(&segment.graph)),
+        };
         // On the CPU only a kernel gains by rounding.
         let has_cpu_kernels = target.is_host && !target.kernels.is_empty();
         let target =
@@ -87,8 +94,9 @@ impl Shared {
         self.dump(key, "rewritten.ir", || program.graph.to_string().into())?;
         self.dump(key, "hlo.pb", || program.hlo.clone())?;
         let executable = timed!(self, compile_time, "compile", self.load_or_compile(&program))?;
-        self.check_fits(executable.scratch_bytes(), || "the scratch memory of one segment".into())?;
         let mut compiled = Compiled::new(key, executable, &program.graph, &segment.donations);
+        self.check_fits(compiled.executable.scratch_bytes(), || "the scratch memory of one segment".into())
+            .map_err(|error| footprint::with_largest(error, compiled.footprint.inner.clone()))?;
         for (output, sharding) in compiled.outputs.iter_mut().zip(shardings) {
             output.sharding = Some(sharding);
         }
@@ -105,7 +113,8 @@ impl Shared {
 
     fn load_or_compile(&self, program: &Program) -> Result<Box<dyn Executable>> {
         let options = (self.backend.identity(), self.backend.compile_options(program));
-        let key = disk::key(&format!("{options:?}"), &program.hlo);
+        // Editing a file moves its lines, and must not cost a compile.
+        let key = disk::key(&format!("{options:?}"), &hlo::without_metadata(&program.hlo));
         let stored = self.caches.disk.as_ref().and_then(|disk| disk.read(key));
         if let Some(executable) = stored.and_then(|bytes| self.backend.load(program, &bytes).ok()) {
             self.metrics.lock().disk_hits += 1;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::effect::Effects;
 use super::handle::Backward;
 use super::record::taped;
 use super::tape_contents::GradientRule;
@@ -35,7 +36,9 @@ impl Tensor {
         // Autocast chose the dtype of this value, and so of its gradient, which the rule could not foresee.
         let dtypes = is_autocasting().then(|| inputs.map(Tensor::dtype));
         self.with_rule(&inputs, move |grad, result| {
+            let own_lines = trace::attribute_to_own_lines();
             let mut gradients = backward(grad, result);
+            drop(own_lines);
             for (gradient, &dtype) in gradients.iter_mut().zip(dtypes.iter().flatten()) {
                 if gradient.dtype().widened() == dtype.widened() {
                     *gradient = gradient.cast(dtype);
@@ -74,17 +77,19 @@ impl Tensor {
     #[track_caller]
     fn call_with_rule(&self, inputs: &[&Tensor], backward: &Backward) -> Handle {
         let depth = context::with(|context| context.recorder.rule_depth);
+        let mut prints = false;
         let traced = (depth < MAX_RULE_DEPTH).then(|| {
             let _deeper = context::scoped(|context| &mut context.recorder.rule_depth, depth + 1);
             let _own_dtypes = without_autocast();
             let types = Vec::from_iter([&[self, self], inputs, &[self]].concat().into_iter().map(Tensor::ty));
             Traced::of("", &types, |x| {
                 let given = backward(&x[0], &x[1]).into_iter().zip(inputs);
+                prints = !Effects::take().is_empty();
                 given.map(|(gradient, input)| gradient.unwrap_or_else(|| input.filled(0.0))).collect()
             })
         });
         // The tape of a gradient in this very body still has the closure.
-        let traced = traced.filter(|traced| traced.requests.is_empty());
+        let traced = traced.filter(|traced| traced.requests.is_empty() && !prints);
         let captured: Vec<Tensor> =
             traced.iter().flat_map(Traced::operands).map(|it| it.imported()).collect();
         let gradient =

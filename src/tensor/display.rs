@@ -3,6 +3,7 @@
 use std::fmt::{self, Debug, Display, Formatter};
 
 use super::Tensor;
+use crate::trace;
 use crate::types::{DType, Number};
 
 /// A tensor with more elements than this shows only the ends of each axis.
@@ -22,16 +23,52 @@ impl Display for Tensor {
         if self.numel() == 0 {
             return write!(f, "[] ({})", self.ty());
         }
+        if trace::is_tracing() {
+            trace::refuse_in_a_body(&format!(
+                "printing the tensor made at {} with `{{}}`",
+                self.handle().site()
+            ));
+        }
         let literal = match self.read("printing") {
             Ok(literal) => literal,
             Err(error) => return write!(f, "<{}: {error}>", self.ty()),
         };
-        let layout = Layout { shape: self.shape(), abridged: self.numel() > MAX_ELEMENTS };
-        let shown: Vec<Number> = layout.offsets().into_iter().map(|offset| literal.number(offset)).collect();
-        let cells = cells(&shown, self.dtype(), f.precision().unwrap_or(4));
-        let width = cells.iter().map(String::len).max().unwrap_or(0);
-        layout.write(f, 0, &mut cells.iter().map(|cell| format!("{cell:>width$}")))
+        let shown = Vec::from_iter(
+            Layout::of(self.shape()).offsets().into_iter().map(|offset| literal.number(offset)),
+        );
+        Values { shape: self.shape(), dtype: self.dtype(), shown: &shown }.fmt(f)
     }
+}
+
+/// An array, of which only the elements that are shown are known.
+pub(super) struct Values<'a> {
+    pub shape: &'a [usize],
+    pub dtype: DType,
+    pub shown: &'a [Number],
+}
+
+impl Display for Values<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let cells = cells(self.shown, self.dtype, f.precision().unwrap_or(4));
+        let width = cells.iter().map(String::len).max().unwrap_or(0);
+        Layout::of(self.shape).write(f, 0, &mut cells.iter().map(|cell| format!("{cell:>width$}")))
+    }
+}
+
+/// The elements that are shown, so that no others need leave the device.
+pub(super) fn shown_part(x: &Tensor) -> Tensor {
+    let layout = Layout::of(x.shape());
+    let mut part = x.clone();
+    for axis in (0..x.rank()).filter(|&axis| layout.has_gap(axis)) {
+        let ends = [0, x.shape()[axis] - EDGE].map(|start| part.sliced(axis, start, EDGE, 1));
+        part = Tensor::cat(ends, axis);
+    }
+    part
+}
+
+pub(super) fn shown_count(shape: &[usize]) -> usize {
+    let layout = Layout::of(shape);
+    (0..shape.len()).map(|axis| if layout.has_gap(axis) { 2 * EDGE } else { shape[axis] }).product()
 }
 
 fn cells(numbers: &[Number], dtype: DType, decimals: usize) -> Vec<String> {
@@ -52,10 +89,18 @@ struct Layout<'a> {
 }
 
 impl Layout<'_> {
+    fn of(shape: &[usize]) -> Layout<'_> {
+        Layout { shape, abridged: shape.iter().product::<usize>() > MAX_ELEMENTS }
+    }
+
+    fn has_gap(&self, axis: usize) -> bool {
+        self.abridged && self.shape[axis] > 2 * EDGE
+    }
+
     /// The positions shown along an axis, with `None` for the gap.
     fn positions(&self, axis: usize) -> Vec<Option<usize>> {
         let size = self.shape[axis];
-        if self.abridged && size > 2 * EDGE {
+        if self.has_gap(axis) {
             (0..EDGE).map(Some).chain([None]).chain((size - EDGE..size).map(Some)).collect()
         } else {
             (0..size).map(Some).collect()

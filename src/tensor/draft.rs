@@ -22,8 +22,6 @@ pub struct Convention {
     pub separate: usize,
     /// Whether its run-time scalars are compiled in. If not, they are its last parameters.
     pub fixes_scalars: bool,
-    /// Whether each of its ops keeps its own line, in place of the call's.
-    pub keeps_sites: bool,
 }
 
 pub struct Finished {
@@ -45,10 +43,18 @@ impl Draft {
         Draft { tracing, parameters }
     }
 
+    /// Each op keeps its own origin, in place of the call's.
+    pub fn keeping_origins(self) -> Draft {
+        context::with(|context| {
+            context.recorder.frame.as_mut().expect("it has started").keeps_origins = true
+        });
+        self
+    }
+
     #[cold]
     #[track_caller]
     pub fn finish(self, results: &[Tensor], convention: Convention) -> Finished {
-        let Convention { optional, separate, fixes_scalars, keeps_sites } = convention;
+        let Convention { optional, separate, fixes_scalars } = convention;
         let mut traced = Traced::finish(self.tracing, &self.parameters, results, &[]);
         if fixes_scalars {
             traced.graph = traced.graph.with_scalars(&traced.scalars);
@@ -59,11 +65,7 @@ impl Draft {
         let body = Body::of(&traced, |number, id| !optional.contains(&number) || is_needed[id]);
         let kind = (!results.is_empty()).then(|| {
             let function = trace::checked(Function::new_macro(body.graph));
-            let mut kind = Kind::of_macro(function, separate, results.len() - separate);
-            if keeps_sites {
-                kind.sites = body.origins.iter().map(|&origin| traced.sites[origin]).collect();
-            }
-            kind
+            Kind::of_macro(function, separate, results.len() - separate)
         });
         Finished { kind, reads, constants: traced.captured, scalars: body.scalars }
     }
@@ -73,8 +75,7 @@ impl Draft {
 #[derive(Default)]
 struct Body {
     graph: Graph,
-    /// For each of its nodes, the one that was traced.
-    origins: Vec<Id>,
+
     scalars: Vec<(u64, Type)>,
 }
 
@@ -87,12 +88,12 @@ impl Body {
         for (number, &input) in traced.inputs().iter().enumerate() {
             if is_kept(number, input) {
                 renamed[input] = graph.push_input(traced[input].ty.clone());
-                body.origins.push(input);
             }
         }
         // Those of the last loop or branch, whose readers follow it.
         let mut results = Vec::new();
         for (id, node) in traced.iter() {
+            graph.attribute_to(node.origin);
             renamed[id] = match &node.op {
                 Op::Input(..) => continue,
                 Op::Scalar(number, ty) => {
@@ -109,7 +110,6 @@ impl Body {
                 Op::Result(number, _) if traced[node.operands[0]].op.is_control_flow() => results[*number],
                 _ => graph.push_renamed(node, &renamed),
             };
-            body.origins.resize(graph.len(), id);
         }
         graph.outputs = traced.outputs.iter().map(|&output| renamed[output]).collect();
         body

@@ -32,7 +32,7 @@ impl Tensor {
 
     /// This tensor, or a copy if it is quantized and must stay so.
     #[track_caller]
-    fn storable(&self) -> Tensor {
+    pub(super) fn storable(&self) -> Tensor {
         if self.quantization().is_some() { Tensor::apply(Op::StopGradient, &[self]) } else { self.clone() }
     }
 

@@ -12,6 +12,7 @@ use super::handle::Argument;
 use super::handle::{Backward, Entry, Mark, Marks};
 pub use super::handle::{Contents, GradientRule};
 use super::{Tensor, lineage::Lineage};
+use crate::ir::Repeats;
 use crate::ir::{Fingerprint, Graph, Op, PerNode};
 use crate::trace::{Handle, Kind};
 use crate::types::Site;
@@ -144,6 +145,17 @@ impl Contents {
     /// Tells apart tapes that different lines have recorded.
     pub fn sites_key(&self) -> usize {
         self.sites
+    }
+
+    /// The [repeat](crate::ir::Origin::repeat) of each entry.
+    pub fn repeats(&self) -> Vec<u32> {
+        let mut repeats = Repeats::default();
+        let mut all = Vec::with_capacity(self.len());
+        for entry in &self.entries {
+            let maker = self.array(entry.results.start);
+            all.push(repeats.count(maker.site(), &maker.shared_kind().op));
+        }
+        all
     }
 
     /// The line of the entry that is being added.

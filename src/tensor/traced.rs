@@ -10,7 +10,7 @@ use super::imports::Imports;
 use crate::distributed::Request;
 use crate::ir::{Function, Graph, Id, Op, PerNode};
 use crate::trace::{self, Captured, Frame, Handle, Tracing};
-use crate::types::{Axes, Site, Type};
+use crate::types::{Axes, Type};
 
 pub(crate) struct Traced {
     /// Its inputs are the parameters, and then stand for `captured`.
@@ -20,8 +20,6 @@ pub(crate) struct Traced {
     pub scalars: Vec<u64>,
     /// For each collective.
     pub requests: Vec<Arc<Request>>,
-    /// The line of each node, as it was traced.
-    pub sites: PerNode<Site>,
 }
 
 impl Traced {
@@ -46,11 +44,11 @@ impl Traced {
     ) -> Traced {
         let outputs: Vec<Tensor> = outputs.iter().map(Tensor::imported).collect();
         let start = tracing.start;
-        let Frame { collectives, initial_weights, imports, .. } = tracing.finish();
+        let Frame { collectives, initial_weights, imports, keeps_origins, .. } = tracing.finish();
         let [parameters, outputs] =
             [parameters, &outputs].map(|all| Vec::from_iter(all.iter().map(Tensor::handle)));
-        let Captured { graph, arrays, scalars, sites } =
-            trace::capture(&parameters, &outputs, &collectives, |array| {
+        let Captured { graph, arrays, scalars } =
+            trace::capture(&parameters, &outputs, &collectives, keeps_origins, |array| {
                 // A quantized tensor is captured as its blocks, so that a loop does not hold it decoded.
                 let is_older = array.clock() <= start && array.kind().op.dequantizes().is_none();
                 is_older || boundary.iter().any(|it| it.handle.id() == array.id())
@@ -68,7 +66,7 @@ impl Traced {
             imports.values().map(|[outer, inner]| (inner.handle.id(), outer)).collect();
         let tensor = |array: Handle| watched.get(&array.id()).map_or(Tensor::plain(array), |&it| it.clone());
         let requests = collectives.iter().filter_map(|array| array.kind().request.clone()).collect();
-        Traced { graph, captured: arrays.into_iter().map(tensor).collect(), scalars, requests, sites }
+        Traced { graph, captured: arrays.into_iter().map(tensor).collect(), scalars, requests }
     }
 
     /// The graph, with its numbers compiled in.
@@ -140,6 +138,7 @@ impl Tensor {
     ) -> Vec<Tensor> {
         let mut values = PerNode::<SmallVec<[Tensor; 1]>>::with_capacity(body.len());
         for (id, node) in body.iter() {
+            let _origin = node.origin.map(trace::attribute_to);
             let operands = || SmallVec::<[_; 4]>::from_iter(node.operands.iter().map(|&id| &values[id][0]));
             let value = match node.op {
                 Op::Input(number, _) => [arguments[number].clone()].into(),

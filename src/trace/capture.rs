@@ -4,8 +4,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::handle::{Handle, Recipe};
 use super::node::PartId;
-use crate::ir::{Graph, Id, Op, Operands, PerNode};
-use crate::types::Site;
+use crate::ir::Origin;
+use crate::ir::{Graph, Id, Op, Operands};
 
 #[derive(Default)]
 pub struct Captured {
@@ -14,7 +14,6 @@ pub struct Captured {
     /// Those at which the walk stopped: the ones with a value, and the boundary.
     pub arrays: Vec<Handle>,
     pub scalars: Vec<u64>,
-    pub sites: PerNode<Site>,
 }
 
 /// The graph holds `effects` too, whether or not an output needs them.
@@ -22,9 +21,10 @@ pub fn capture(
     parameters: &[&Handle],
     outputs: &[&Handle],
     effects: &[Handle],
+    keeps_origins: bool,
     is_boundary: impl Fn(&Handle) -> bool,
 ) -> Captured {
-    let mut builder = Builder::default();
+    let mut builder = Builder { keeps_origins, ..Builder::default() };
     for parameter in parameters {
         builder.push_input(parameter);
     }
@@ -53,12 +53,12 @@ pub fn capture(
         let operands: Operands = recipe.operands.iter().map(|operand| builder.id_of(operand)).collect();
         let op = recipe.kind.op_with_scalars_from(builder.captured.scalars.len());
         builder.captured.scalars.extend(recipe.scalar);
-        let whole = builder.push(op, &operands, recipe.site);
+        let whole = builder.push(op, &operands, recipe.origin);
         arrays.sort_by_key(|array| array.producer().1);
         for array in arrays {
             let result = Op::Result(array.producer().1, array.kind().ty.clone());
             let id =
-                if recipe.kind.op.is_tuple() { builder.push(result, &[whole], recipe.site) } else { whole };
+                if recipe.kind.op.is_tuple() { builder.push(result, &[whole], recipe.origin) } else { whole };
             builder.ids.insert(array.id(), id);
         }
     }
@@ -70,17 +70,18 @@ pub fn capture(
 struct Builder {
     captured: Captured,
     ids: FxHashMap<PartId, Id>,
+    keeps_origins: bool,
 }
 
 impl Builder {
-    fn push(&mut self, op: Op, operands: &[Id], site: Site) -> Id {
-        self.captured.sites.push(site);
+    fn push(&mut self, op: Op, operands: &[Id], origin: Origin) -> Id {
+        self.captured.graph.attribute_to(self.keeps_origins.then_some(origin));
         self.captured.graph.push(op, operands)
     }
 
     fn push_input(&mut self, array: &Handle) -> Id {
         let input = Op::Input(self.captured.graph.inputs().len(), array.kind().ty.clone());
-        let id = self.push(input, &[], array.site());
+        let id = self.push(input, &[], array.origin());
         self.ids.insert(array.id(), id);
         id
     }

@@ -3,23 +3,28 @@
 //! A user's thread-local may use tensors in its `Drop`, and Rust may have destroyed ours by then. So the context has no
 //! destructor. It is emptied as the thread ends, and a later use starts it afresh.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
+use std::rc::Rc;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::collectives::Collectives;
+use super::deliveries::Deliveries;
 use super::dynamic::memory::Memory;
 use super::generator::{Draws, Generator};
 use super::kinds::Kinds;
 use super::meeting::Attendance;
 use super::recorder::Recorder;
 use super::results::Stored;
+use super::undo::UndoLog;
 use crate::distributed::Rank;
 use crate::interpret::mask::Numbers;
 use crate::ir::Fingerprint;
 use crate::passes::pad::{Declaration, Lease, Variations};
+use crate::runtime::Profiler;
 use crate::runtime::{InFlight, Recompile, Runtime};
 use crate::types::DType;
 
@@ -40,6 +45,13 @@ pub struct Context {
     pub recorder: Recorder,
     pub(super) collectives: Collectives,
     pub(super) in_flight: InFlight,
+    pub(super) deliveries: Deliveries,
+    /// Only while steps are checked for NaN.
+    pub(super) undo: UndoLog,
+    /// Only inside `profile`.
+    pub(super) profiler: Option<Arc<Profiler>>,
+    /// What takes the activations of layers, of which this module knows nothing.
+    pub observers: Vec<Rc<dyn Any>>,
     /// Inside `assert_no_recompile`, the new steps that it has met.
     pub(super) recompiles: Option<Vec<Recompile>>,
     /// Only inside `precompile`.
@@ -52,6 +64,14 @@ pub struct Context {
     /// The arrays that the host made its last mask of, and their values.
     pub(super) mask_operands: Vec<(Weak<Mutex<Stored>>, Numbers)>,
     will_be_emptied: bool,
+}
+
+impl Context {
+    /// A cached plan may be from before the step's sizes were declared. And a profile needs its segments, with this step's lines.
+    #[inline]
+    pub(super) fn needs_new_plans(&self) -> bool {
+        self.probe.is_some() || self.profiler.is_some()
+    }
 }
 
 /// What the steps of one run of the user's code have used.
@@ -68,6 +88,9 @@ struct Emptier;
 
 impl Drop for Emptier {
     fn drop(&mut self) {
+        if let Some(flush) = CONTEXT.with(|context| context.borrow().deliveries.flush) {
+            flush();
+        }
         let generator = CONTEXT.with(|context| context.borrow().generator.clone());
         drop(CONTEXT.with(|context| context.replace(Context { generator, ..Context::default() })));
     }

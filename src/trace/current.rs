@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 
 use super::context;
 use crate::runtime::{Config, Runtime};
-use crate::types::Result;
+use crate::types::{Error, Result};
 
 static DEFAULT: Mutex<Option<Runtime>> = Mutex::new(None);
 
@@ -20,6 +20,22 @@ pub fn max_pending() -> usize {
 /// Found in the same way.
 pub fn is_dry_run() -> bool {
     started().map_or_else(|| Config::from_env().is_ok_and(|it| it.dry_run.is_some()), |it| it.is_dry_run())
+}
+
+/// Likewise. Every batch norm asks.
+#[inline]
+pub fn checks_nan() -> bool {
+    Runtime::any_may_check_nan()
+        && started().map_or_else(|| Config::from_env().is_ok_and(|it| it.checks_nan()), |it| it.checks_nan())
+}
+
+/// If memory has run out, adds what took it.
+#[cold]
+pub(super) fn with_largest_tensors(error: Error) -> Error {
+    match started() {
+        Some(runtime) => runtime.with_largest_tensors(error),
+        None => error,
+    }
 }
 
 impl Runtime {

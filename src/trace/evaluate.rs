@@ -7,17 +7,19 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
+use super::current::with_largest_tensors;
 use super::cursor::{LogCursor, Releases};
 use super::dynamic::{self, Outcome};
-use super::inputs::Gatherer;
 use super::node::{PartId, Reference};
 use super::plans::{known_plan, new_plan, restore_resumed};
 use super::promise::Promise;
 use super::recorder::PendingNode;
 use super::snapshot::Snapshot;
 use super::{Handle, context, jobs, refuse_in_a_body, stored};
-use crate::distributed::{self, Rank, Request};
-use crate::runtime::{Execution, Plan, Runtime, Trigger};
+use super::{finite, launch};
+use crate::distributed::Rank;
+use crate::runtime::{Runtime, Trigger};
+use crate::types::Error;
 use crate::types::{Literal, Result};
 
 /// Evaluates those of `nodes`, given in recorded order, that are still in use.
@@ -87,16 +89,47 @@ impl Drop for Cone {
     }
 }
 
+/// It first makes the thread's [deliveries](super::deliveries), whose arrays are computed in the same step.
 #[track_caller]
 pub fn read(array: &Handle, trigger: Trigger) -> Result<Arc<Literal>> {
     refuse_in_a_body(trigger.action);
+    let mut roots = context::with(|context| Vec::from_iter(context.deliveries.arrays().cloned()));
+    if roots.is_empty() {
+        return read_alone(array, trigger);
+    }
+    roots.push(array.clone());
+    let evaluated = apart(roots.iter(), trigger);
+    let delivered = deliver(usize::MAX, trigger);
+    evaluated.and(delivered).and_then(|()| read_alone(array, trigger))
+}
+
+fn read_alone(array: &Handle, trigger: Trigger) -> Result<Arc<Literal>> {
     if array.is_pending() {
-        // The read itself reports this work's failure, so none of it is kept.
-        let _apart = context::scoped(|context| &mut context.in_flight, Default::default());
-        only([array].into_iter(), trigger)?;
+        apart([array].into_iter(), trigger)?;
     }
     let _span = tracing::debug_span!("read").entered();
-    stored::to_host(array)
+    stored::to_host(array).map_err(with_largest_tensors)
+}
+
+/// As [`only`], for a caller who reports this work's failure itself, so that none of it is kept.
+fn apart<'a>(roots: impl Iterator<Item = &'a Handle>, trigger: Trigger) -> Result<()> {
+    let _apart = context::scoped(|context| &mut context.in_flight, Default::default());
+    only(roots, trigger)
+}
+
+/// Makes the first `count` of the thread's deliveries, and gives the first failure.
+pub(super) fn deliver(count: usize, trigger: Trigger) -> Result<()> {
+    let mut outcome = Ok(());
+    for _ in 0..count {
+        let first = context::with(|context| Some(context.deliveries.queue.front()?.arrays.clone()));
+        let Some(arrays) = first else { break };
+        // They are still pending if their step has failed.
+        let values = apart(arrays.iter(), trigger)
+            .and_then(|()| arrays.iter().map(|array| read_alone(array, trigger)).collect());
+        let delivery = context::with(|context| context.deliveries.take_first());
+        outcome = outcome.and((delivery.recipient)(values));
+    }
+    outcome
 }
 
 /// Evaluates `roots`, and waits for them and for all else that this thread has left running.
@@ -104,7 +137,7 @@ pub fn read(array: &Handle, trigger: Trigger) -> Result<Arc<Literal>> {
 pub fn wait<'a>(mut roots: impl Iterator<Item = &'a Handle> + Clone, trigger: Trigger) -> Result<()> {
     refuse_in_a_body(trigger.action);
     let outcome = only(roots.clone(), trigger);
-    context::with(|context| context.in_flight.wait()).and(outcome)?;
+    context::with(|context| context.in_flight.wait()).and(outcome).map_err(with_largest_tensors)?;
     // Another thread may have computed one, or its failure may have been reported already.
     roots.try_for_each(|root| {
         let Some((buffer, suspect)) = stored::on_device(&stored::settled(root)?) else { return Ok(()) };
@@ -164,6 +197,14 @@ fn try_step(
             .and_then(|()| with_collectives(&outputs, last_collective.unwrap_or(0), trigger))
             .map(|()| Left::Nothing)
     };
+    if runtime.checks_nan() {
+        let evaluate = |array: &Handle| apart([array].into_iter(), trigger);
+        if let Err(Error::NotFinite(report)) = outcome {
+            // Its collectives have all run, so the rank keeps its place.
+            return Err(Error::NotFinite(report + finite::undo_updates(&evaluate)));
+        }
+        finite::forget_what_has_ended();
+    }
     if let (Err(error), Some(_)) = (&outcome, last_collective) {
         context::with(|context| context.collectives.clear());
         // The other ranks must not wait for this one, which has lost its place in the order of collectives.
@@ -183,6 +224,9 @@ fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger, may_batch: b
     let device = runtime.check_device(context::device())?;
     let key = snapshot.key();
     restore_resumed(runtime);
+    if runtime.checks_nan() {
+        return finite::run(snapshot, &requests, runtime, device, trigger).map(|()| Left::Nothing);
+    }
     let may_batch = may_batch && requests.is_empty() && !context::with(|context| context.is_in_machine);
     if may_batch {
         match jobs::offer(snapshot, key, runtime.place(device), trigger)? {
@@ -204,45 +248,15 @@ fn run(mut snapshot: Snapshot, runtime: &Runtime, trigger: Trigger, may_batch: b
         }
         None => new_plan(runtime, key, trigger, snapshot.to_step())?,
     };
-    launch(snapshot, &plan, &requests, runtime, device).map(|()| Left::Nothing)
-}
-
-fn launch(
-    mut snapshot: Snapshot,
-    plan: &Arc<Plan>,
-    requests: &[Arc<Request>],
-    runtime: &Runtime,
-    device: usize,
-) -> Result<()> {
-    let mut evidence = plan.blank_evidence();
-    evidence.sites = std::mem::take(&mut snapshot.check_sites);
-    let inputs = Gatherer { snapshot: &snapshot, plan, runtime, device }.gather(&mut evidence)?;
-    evidence.judge_loops()?;
-    let scalars = std::mem::take(&mut snapshot.scalars);
-    let moved = &mut |number, row| stored::replace_copy(&snapshot.input(number), row, runtime);
-    let execution = Execution::new(runtime.clone(), device, inputs, scalars, evidence, moved)?;
+    let execution = launch::prepare(&mut snapshot, &plan, runtime, device)?;
     let mut promise = Promise::new(snapshot.step_outputs());
     // This frees the recorded ops, and with them the last other handle to each donatable input.
     drop(snapshot);
-    let execution = advance(execution, requests, &promise).inspect_err(|error| promise.fail(error))?;
+    let execution = launch::advance(execution, &requests, &promise, &mut |_| {})
+        .map_err(with_largest_tensors)
+        .inspect_err(|error| promise.fail(error))?;
     let (outputs, queued) = execution.finish();
     promise.keep(outputs);
-    context::with(|context| match context.is_in_machine {
-        true => context.in_flight.add_early(queued),
-        false => context.in_flight.add(queued),
-    });
-    Ok(())
-}
-
-/// `requests` are for each of the step's collectives in turn.
-fn advance(mut execution: Execution, requests: &[Arc<Request>], promise: &Promise) -> Result<Execution> {
-    let mut requests = requests.iter();
-    while let Some(part) = execution.run()? {
-        let request = requests.next().expect("each collective has its request");
-        let join = |has_met| distributed::join(context::with(|it| it.rank.clone()), request, part, has_met);
-        let result;
-        (execution, result) = promise.progress.held_up(execution, join);
-        execution.resume(result?);
-    }
-    Ok(execution)
+    launch::leave_running(queued);
+    Ok(Left::Nothing)
 }

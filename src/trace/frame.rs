@@ -16,16 +16,19 @@ pub struct Tracing {
 }
 
 impl Tracing {
-    /// `transform` names it in messages, unless it is empty and an enclosing one does.
+    /// `transform` names it in messages. It is empty for a body that lines share, which an enclosing one names.
     pub fn start(transform: &'static str) -> Tracing {
         static IDS: AtomicU64 = AtomicU64::new(1);
         let (clock, outer) =
             context::with(|it| (it.recorder.clock, it.recorder.frame.as_ref().map(|it| it.transform)));
+        let keeps_origins = !transform.is_empty()
+            && context::with(|it| it.recorder.frame.as_ref().is_none_or(|outer| outer.keeps_origins));
         if outer.is_none() {
             context::with(|context| context.recorder.settled.clear());
         }
         let transform = outer.filter(|_| transform.is_empty()).unwrap_or(transform);
-        let frame = Frame { id: IDS.fetch_add(1, Ordering::Relaxed), transform, ..Frame::default() };
+        let frame =
+            Frame { id: IDS.fetch_add(1, Ordering::Relaxed), transform, keeps_origins, ..Frame::default() };
         Tracing {
             start: clock | IN_BODY,
             _frame: context::scoped(|context| &mut context.recorder.frame, Some(frame)),
@@ -79,7 +82,7 @@ pub fn refuse_in_a_body(action: &str) {
     if let Some(transform) = context::with(|context| Some(context.recorder.frame.as_ref()?.transform)) {
         panic!(
             "{action}: not possible inside {transform}, which records its function without running it. Return the \
-             tensor and use it outside, or branch with `cond`"
+             tensor and use it outside, show it with `print`, or branch with `cond`"
         );
     }
 }

@@ -11,6 +11,7 @@ use super::cursor::LogCursor;
 use super::node::{IN_BODY, Node, PartId, Reference};
 use super::results::ResultState;
 use crate::ir::Op;
+use crate::ir::Origin;
 use crate::types::{Sharding, Site};
 
 /// An array that may not have been computed yet: a node's only result, or one of a tuple's.
@@ -37,7 +38,7 @@ pub struct Recipe {
     pub kind: Arc<Kind>,
     pub operands: Vec<Handle>,
     pub scalar: Option<u64>,
-    pub site: Site,
+    pub origin: Origin,
     pub clock: u64,
 }
 
@@ -73,7 +74,11 @@ impl Handle {
     }
 
     pub fn site(&self) -> Site {
-        self.with_node(|node| node.site)
+        self.origin().site
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.with_node(|node| node.origin)
     }
 
     pub fn clock(&self) -> u64 {
@@ -87,6 +92,10 @@ impl Handle {
 
     pub fn is_data_made_in_a_body(&self) -> bool {
         self.clock() == 1 && matches!(self.kind().op, Op::Input(..))
+    }
+
+    pub(super) fn has_other_references(&self) -> bool {
+        self.with_node(|node| node.references_to(self.at.result()) > 1)
     }
 
     pub fn is_pending(&self) -> bool {
@@ -119,7 +128,7 @@ impl Handle {
             return None;
         }
         node.pins += 1;
-        let (kind, scalar, site, clock) = (Arc::clone(&node.kind), node.scalar(), node.site, node.clock);
+        let (kind, scalar, origin, clock) = (Arc::clone(&node.kind), node.scalar(), node.origin, node.clock);
         let mut operands = Vec::new();
         for operand in node.operands().to_vec() {
             operands.extend(handles_to(operand, cursor.node(operand)));
@@ -127,7 +136,7 @@ impl Handle {
         let mut releases = Default::default();
         cursor.unpin(self.at, &mut releases);
         cursor.finish(releases);
-        Some(Recipe { kind, operands, scalar, site, clock })
+        Some(Recipe { kind, operands, scalar, origin, clock })
     }
 
     /// The op that made it, and which of that op's arrays it is.
@@ -199,7 +208,7 @@ impl ExtraHandles {
         ExtraHandles {
             handle: ManuallyDrop::new(Handle { at: handle.at, kind: handle.kind }),
             count,
-            site: node.site,
+            site: node.origin.site,
         }
     }
 }

@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::distributed::Request;
-use crate::ir::{Digest, Fingerprint, Function, Op, PerNode, infer};
-use crate::types::{Sharding, Site, Type};
+use crate::ir::{Digest, Fingerprint, Function, Op, infer};
+use crate::types::{Sharding, Type};
 
 /// No layer gives more.
 const MAX_LAYER_RESULTS: usize = 4;
@@ -29,8 +29,7 @@ pub struct Kind {
     pub first_listed: usize,
     /// Stands for the types of those.
     pub listed_types: Fingerprint,
-    /// For a macro in a dry run, the line that each node of its body is charged to.
-    pub sites: PerNode<Site>,
+
     /// For a collective, what the user asked for.
     pub request: Option<Arc<Request>>,
     /// For a collective, how many its group, or the function that it is in, had recorded before it.
@@ -95,7 +94,7 @@ impl Kind {
             results: Vec::new(),
             first_listed: 0,
             listed_types: Fingerprint(0),
-            sites: PerNode::new(),
+
             request: None,
             number: None,
             weights: None,

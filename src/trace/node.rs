@@ -15,7 +15,7 @@ use super::kind_use::KindUse;
 use super::parts::Parts;
 use super::results::NodeValues;
 use super::slab::Slab;
-use crate::types::Site;
+use crate::ir::Origin;
 
 /// Taking it costs one atomic instruction, where a lock that can put a waiter to sleep needs a second to release it. It suits what is
 /// taken for every op, is seldom wanted by two threads, and is never held while anything waits.
@@ -48,12 +48,12 @@ impl LockedLog {
 
     /// A node that has no work, no value and no reference yet.
     #[inline(always)]
-    pub fn insert(&mut self, kind: &Arc<Kind>, site: Site, clock: u64) -> (Reference, &mut Node) {
+    pub fn insert(&mut self, kind: &Arc<Kind>, origin: Origin, clock: u64) -> (Reference, &mut Node) {
         // SAFETY: this holds the lock, and only `remove` takes the node out again.
         let kind = unsafe { KindUse::new(kind, std::ptr::from_ref(self.log).addr()) };
         let new = || Node {
             kind,
-            site,
+            origin,
             clock,
             references: 0,
             pins: 0,
@@ -91,7 +91,7 @@ pub const IN_BODY: u64 = 1 << 63;
 
 pub struct Node {
     pub kind: KindUse,
-    pub site: Site,
+    pub origin: Origin,
     /// Greater than that of every operand, and of every node recorded earlier on the same thread. That of data is 0,
     /// or 1 if it was made in the body of a function.
     pub clock: u64,

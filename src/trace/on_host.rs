@@ -31,8 +31,8 @@ pub fn true_positions(flags: &Handle, trigger: Trigger) -> Result<Vec<i64>> {
 #[track_caller]
 fn on_host(flags: &Handle, trigger: Trigger) -> Result<Option<Numbers>> {
     let is_boundary = |array: &Handle| !is_supported(&array.kind().op, array.kind().ty.dtype);
-    let Captured { graph, arrays, scalars, .. } = capture(&[], &[flags], &[], is_boundary);
-    let (graph, _) = inline(&graph, &|_| false);
+    let Captured { graph, arrays, scalars, .. } = capture(&[], &[flags], &[], false, is_boundary);
+    let graph = inline(&graph, &|_| false);
     let elements = graph.iter().map(|(_, node)| node.ty.elements()).fold(0, usize::saturating_add);
     // Those are never stored, so cannot be read as they are.
     let has_quantized = arrays.iter().any(|array| array.kind().op.dequantizes().is_some());

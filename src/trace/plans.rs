@@ -21,9 +21,7 @@ pub fn plan_for(
 }
 
 pub(super) fn known_plan(runtime: &Runtime, key: Fingerprint) -> Option<Arc<Plan>> {
-    let is_declaring = context::with(|context| context.probe.is_some());
-    // A cached plan may be from before the step's sizes were declared.
-    if is_declaring { None } else { runtime.cached_plan(key) }
+    if context::with(|context| context.needs_new_plans()) { None } else { runtime.cached_plan(key) }
 }
 
 /// Before each step.
@@ -39,6 +37,9 @@ pub(super) fn new_plan(
     trigger: Trigger,
     step: Step,
 ) -> Result<Arc<Plan>> {
+    if context::with(|context| context.profiler.is_some()) {
+        return runtime.plan_to_profile(step, trigger);
+    }
     let declaration = context::with(|context| context.probe.as_ref().map(|probe| probe.declaration.clone()));
     let (plan, report) = runtime.compile(key, step, trigger, declaration.as_deref())?;
     context::with(|context| {

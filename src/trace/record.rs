@@ -4,7 +4,7 @@ use std::iter::{empty, once};
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::context::{self, Context, Scope};
+use super::context::{self, Context};
 use super::kind::Operands;
 use super::recorder::{Pushed, parts_of};
 use super::results::Stored;
@@ -12,7 +12,7 @@ use super::{ExtraHandles, Handle, Kind, List, Signature, frame, refuse_outside_i
 use crate::backend::Producer;
 use crate::distributed::Request;
 use crate::ir::{Collective, Exchange, Op};
-use crate::types::{Error, Literal, Sharding, Site, Type};
+use crate::types::{Error, Literal, Sharding, Type};
 
 const MAX_SHARED_OPS: usize = 256;
 
@@ -161,18 +161,6 @@ pub fn placeholder(ty: Type, what: &str) -> Handle {
             site,
         )
     })
-}
-
-/// Until the result is dropped, reports name the caller's line as the origin of whatever this thread records.
-#[track_caller]
-pub fn attribute_to_caller() -> Scope<Option<Site>> {
-    let site = context::with(|context| context.recorder.site).unwrap_or(Location::caller());
-    context::scoped(|context| &mut context.recorder.site, Some(site))
-}
-
-/// As [`attribute_to_caller`], but to the line that made the array.
-pub fn attribute_to_maker(array: &Handle) -> Scope<Option<Site>> {
-    context::scoped(|context| &mut context.recorder.site, Some(array.site()))
 }
 
 /// If a panic drops the result, it is as if the collectives that were recorded meanwhile and have not run never were.

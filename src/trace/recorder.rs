@@ -12,6 +12,7 @@ use super::node::{Counts, IN_BODY, Log, Node, Reference, Work};
 use super::results::{NodeValues, Stored};
 use super::{ExtraHandles, Handle, Kind, List};
 use crate::ir::Fingerprint;
+use crate::ir::Origin;
 use crate::types::Site;
 
 /// The list is first swept at this length, and after that whenever it has doubled.
@@ -23,11 +24,15 @@ pub struct Frame {
     pub transform: &'static str,
     /// Whether every line that records the same op will use this one body.
     pub is_shared: bool,
+    /// Whether its graph says where each op was recorded. That would be wrong in a body that is, or is part of, one that lines share.
+    pub keeps_origins: bool,
     pub collectives: Vec<Handle>,
     /// Of the layers made in it. The host draws them once, however often the body runs, so it may only replace them.
     pub initial_weights: Vec<Handle>,
     /// Kept for the tapes, of which this module knows nothing.
     pub imports: Option<Box<dyn Any>>,
+    /// Likewise, what it prints and asserts, until the transform takes that.
+    pub effects: Option<Box<dyn Any>>,
 }
 
 #[derive(Default)]
@@ -42,13 +47,32 @@ pub struct Recorder {
     pub settled: FxHashMap<Fingerprint, Vec<bool>>,
     /// Less than the clock of whatever is recorded next, and no less than that of anything so far.
     pub clock: u64,
-    /// Stands in for the caller's line while the library records through closures, which hide it.
-    pub(super) site: Option<Site>,
+    pub(super) attribution: Attribution,
     pub(super) has_warned: bool,
     /// In recorded order.
     pending: Vec<PendingNode>,
     sweep_at: usize,
     log: OwnLog,
+}
+
+/// What the [origins](Origin) of new nodes depend on.
+#[derive(Clone, Copy, Default)]
+pub struct Attribution {
+    /// Stands in for the caller's line.
+    pub(super) site: Option<Site>,
+    /// In a backward pass, the [repeat](Origin::repeat) of the op whose gradient is being recorded.
+    pub(super) backward: Option<u32>,
+}
+
+impl Attribution {
+    #[inline(always)]
+    fn origin(self, caller: Site) -> Origin {
+        Origin {
+            site: self.site.unwrap_or(caller),
+            is_backward: self.backward.is_some(),
+            repeat: self.backward.unwrap_or(0),
+        }
+    }
 }
 
 /// A node that was pending. Being listed does not keep it alive, so its clock tells it from a later one in its place.
@@ -120,7 +144,7 @@ impl Recorder {
         site: Site,
     ) -> Pushed {
         let log = self.log.get();
-        let site = self.site.unwrap_or(site);
+        let origin = self.attribution.origin(site);
         let mut cursor = LogCursor::starting_at(log);
         let mut clock = self.clock;
         let mut count = 0;
@@ -131,7 +155,7 @@ impl Recorder {
             count += 1;
         });
         clock += 1;
-        let (at, node) = cursor.lock(log).insert(kind, site, clock);
+        let (at, node) = cursor.lock(log).insert(kind, origin, clock);
         // They are written in place, because moving what was just written piece by piece stalls the processor.
         let blank = || scalar.map_or_else(|| Work::Op(SmallVec::new()), Work::Scalar);
         if let Work::Op(own) = node.work.get_or_insert_with(blank) {
@@ -151,7 +175,7 @@ impl Recorder {
         Pushed {
             handle,
             extras,
-            site,
+            site: origin.site,
             has_strayed,
             is_sweep_due: self.pending.len() >= self.sweep_at.max(FIRST_SWEEP),
         }
@@ -161,7 +185,7 @@ impl Recorder {
     pub(super) fn push_data(&mut self, kind: &Arc<Kind>, stored: Stored, clock: u64, site: Site) -> Handle {
         let results = Box::new(NodeValues::of_data(stored));
         let mut log = self.log.get().lock();
-        let (at, node) = log.insert(kind, self.site.unwrap_or(site), clock);
+        let (at, node) = log.insert(kind, self.attribution.origin(site), clock);
         node.results = Some(results);
         Handle::new(at, node)
     }

@@ -250,7 +250,7 @@ impl Snapshot {
             self.scalars.push(bits);
         }
         if node.kind.has_checks {
-            self.check_sites.push(node.site);
+            self.check_sites.push(node.origin.site);
         }
         let is_collective = node.kind.op.is_collective();
         if is_collective {
@@ -366,6 +366,17 @@ impl Snapshot {
     /// The nodes that give outputs.
     pub fn output_nodes(&self) -> Vec<Handle> {
         self.handles_to_entries(self.output_nodes.iter().map(|(index, _)| *index))
+    }
+
+    /// A handle to each output.
+    pub fn output_arrays(&self) -> Vec<Handle> {
+        handles_to(self.output_nodes.iter().flat_map(|(index, positions)| {
+            let Entry { at, numbers, is_tuple, .. } = &self.entries[*index];
+            let array = move |number: &u32| {
+                if *is_tuple { Reference { part: number - numbers.start, ..*at } } else { *at }
+            };
+            self.outputs[positions.clone()].iter().map(array)
+        }))
     }
 
     pub fn step_outputs(&self) -> StepOutputs {

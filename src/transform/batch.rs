@@ -62,6 +62,7 @@ impl Batcher {
             (PerNode::<Option<Value>>::new(), FxHashMap::<Id, Vec<Value>>::default());
         for (id, node) in graph.iter() {
             let x: Vec<Value> = node.operands.iter().filter_map(|&operand| values[operand]).collect();
+            self.graph.attribute_to(node.origin);
             values.push(match &node.op {
                 Op::Input(number, _) => Some(arguments[*number]),
                 Op::Result(number, _) => Some(tuples[&node.operands[0]][*number]),

@@ -4,56 +4,57 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
+use crate::ir::Origin;
 use crate::ir::{Function, Graph, Id, Op, Operands, PerNode};
 
-/// Where a node came from.
-#[derive(Clone, Copy)]
-pub struct Origin {
-    pub node: Id,
-    /// If that is the call of a macro, the node of its body.
-    pub within: Option<Id>,
-}
-
-/// Leaves out the ops that only the unread results of a macro need. The graph keeps its inputs, and its scalars their numbers.
-pub fn expand_macros(graph: &Graph) -> (Graph, PerNode<Origin>) {
+/// Leaves out the ops that only the unread results of a macro need. The graph keeps its inputs, and its scalars their numbers. Also
+/// gives, for each new node, the one that it came from.
+pub fn expand_macros(graph: &Graph) -> (Graph, PerNode<Id>) {
     let mut expander = Expander::default();
     expander.new.outputs = expander.push_graph(graph, None);
-    let Expander { new: expanded, origins, .. } = expander;
+    let Expander { new: expanded, sources, .. } = expander;
 
     let mut is_kept = expanded.needed();
     for &input in expanded.inputs() {
         is_kept[input] = true;
     }
     if is_kept.values().all(|&is_kept| is_kept) {
-        return (expanded, origins);
+        return (expanded, sources);
     }
     let pruned = expanded.map_nodes(
         |new, id, renamed| if is_kept[id] { new.push_renamed(&expanded[id], renamed) } else { id },
     );
-    (pruned, origins.iter().filter(|&(id, _)| is_kept[id]).map(|(_, &origin)| origin).collect())
+    (pruned, sources.iter().filter(|&(id, _)| is_kept[id]).map(|(_, &source)| source).collect())
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    /// The node of the outermost graph.
+    source: Id,
+    origin: Option<Origin>,
 }
 
 #[derive(Default)]
 struct Expander<'a> {
     new: Graph,
-    origins: PerNode<Origin>,
+    sources: PerNode<Id>,
     /// The results of each call so far. The gradient of a macro calls it again to read its values, which are then not computed twice.
     calls: FxHashMap<(&'a Function, Operands), Rc<[Id]>>,
 }
 
 impl<'a> Expander<'a> {
-    /// Gives the outputs. A macro's body comes with its arguments, and the outermost call that it is in.
-    fn push_graph(&mut self, graph: &'a Graph, call: Option<(&[Id], Id)>) -> Vec<Id> {
+    /// Gives the outputs. A macro's body comes with its arguments, and the place of its call.
+    fn push_graph(&mut self, graph: &'a Graph, call: Option<(&[Id], Place)>) -> Vec<Id> {
         let mut renamed = PerNode::<Id>::with_capacity(graph.len());
         let mut tuples = FxHashMap::<Id, Rc<[Id]>>::default();
         for (id, node) in graph.iter() {
             let operands: Operands = node.operands.iter().map(|&operand| renamed[operand]).collect();
-            let origin = match call {
-                Some((_, outermost)) => Origin { node: outermost, within: Some(id) },
-                None => Origin { node: id, within: None },
+            let place = match call {
+                Some((_, caller)) => Place { origin: node.origin.or(caller.origin), ..caller },
+                None => Place { source: id, origin: node.origin },
             };
             if let Some(function) = node.op.as_macro() {
-                tuples.insert(id, self.push_call(function, operands, origin));
+                tuples.insert(id, self.push_call(function, operands, place));
                 // Only its results read this, and they look in `tuples`.
                 renamed.push(id);
                 continue;
@@ -65,9 +66,9 @@ impl<'a> Expander<'a> {
                 }
                 // A function takes its own numbers as arguments. Each goes back to where it was recorded.
                 (Op::Broadcast { .. }, Some(_)) if node.ty.rank() == 0 && self.is_scalar(operands[0]) => {
-                    self.push(self.new[operands[0]].op.clone(), &[], origin)
+                    self.push(self.new[operands[0]].op.clone(), &[], place)
                 }
-                (op, _) => self.push(op.clone(), &operands, origin),
+                (op, _) => self.push(op.clone(), &operands, place),
             });
         }
         graph.outputs.iter().map(|&output| renamed[output]).collect()
@@ -77,21 +78,19 @@ impl<'a> Expander<'a> {
         matches!(self.new[id].op, Op::Scalar(..))
     }
 
-    fn push(&mut self, op: Op, operands: &[Id], origin: Origin) -> Id {
-        self.origins.push(origin);
+    fn push(&mut self, op: Op, operands: &[Id], place: Place) -> Id {
+        self.sources.push(place.source);
+        self.new.attribute_to(place.origin);
         self.new.push(op, operands)
     }
 
-    fn push_call(&mut self, function: &'a Function, operands: Operands, origin: Origin) -> Rc<[Id]> {
+    fn push_call(&mut self, function: &'a Function, operands: Operands, place: Place) -> Rc<[Id]> {
         let call = (function, operands);
         if let Some(results) = self.calls.get(&call) {
             return results.clone();
         }
-        let start = self.origins.len();
-        let results = Rc::<[Id]>::from(self.push_graph(&function.body, Some((&call.1, origin.node))));
-        if origin.within.is_some() {
-            self.origins.values_mut().skip(start).for_each(|inner| *inner = origin);
-        }
+
+        let results = Rc::<[Id]>::from(self.push_graph(&function.body, Some((&call.1, place))));
         self.calls.insert(call, results.clone());
         results
     }

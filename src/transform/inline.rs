@@ -2,14 +2,14 @@
 
 use rustc_hash::FxHashMap;
 
+use crate::ir::Origin;
 use crate::ir::{Function, Graph, Id, Op, Operands, PerNode};
 
-/// The calls of the functions that `keeps` chooses stay. Also gives, for each new node, the one that it came from.
-pub fn inline(graph: &Graph, keeps: &dyn Fn(&Function) -> bool) -> (Graph, PerNode<Id>) {
-    let (new, views, origins) = Default::default();
-    let mut inliner = Inliner { keeps, new, views, origins };
-    inliner.new.outputs = inliner.push_graph(graph, None).into_vec();
-    (inliner.new, inliner.origins.into())
+/// The calls of the functions that `keeps` chooses stay.
+pub fn inline(graph: &Graph, keeps: &dyn Fn(&Function) -> bool) -> Graph {
+    let mut inliner = Inliner { keeps, new: Graph::default(), views: FxHashMap::default() };
+    inliner.new.outputs = inliner.push_graph(graph, None, None).into_vec();
+    inliner.new
 }
 
 struct Inliner<'a> {
@@ -18,32 +18,33 @@ struct Inliner<'a> {
     /// Calls share their views, such as those of an optimizer's coefficients. They share no constant, or the graph's form would
     /// depend on which sizes happen to be equal.
     views: FxHashMap<(&'a Op, Operands), Id>,
-    origins: Vec<Id>,
 }
 
 impl<'a> Inliner<'a> {
-    /// Gives the outputs. The outermost graph has no `arguments`.
-    fn push_graph(&mut self, graph: &'a Graph, arguments: Option<&[Id]>) -> Operands {
+    /// Gives the outputs. The outermost graph has no `arguments`, and no `caller`.
+    fn push_graph(&mut self, graph: &'a Graph, arguments: Option<&[Id]>, caller: Option<Origin>) -> Operands {
         let mut renamed = PerNode::<Id>::with_capacity(graph.len());
         let mut tuples = FxHashMap::<Id, Operands>::default();
         for (id, node) in graph.iter() {
             let operands: Operands = node.operands.iter().map(|&operand| renamed[operand]).collect();
+            let origin = node.origin.or(caller);
             let new = &mut self.new;
+            new.attribute_to(origin);
             renamed.push(match (&node.op, arguments) {
                 (Op::Input(number, _), Some(arguments)) => arguments[*number],
                 (Op::StopGradient, _) => operands[0],
                 (Op::Call(function), _) if (self.keeps)(function) => new.push(node.op.clone(), &operands),
                 (Op::Call(function), _) if node.op.is_tuple() => {
-                    tuples.insert(id, self.push_graph(&function.body, Some(&operands)));
+                    tuples.insert(id, self.push_graph(&function.body, Some(&operands), origin));
                     // Only its results read this, and they look in `tuples`.
                     id
                 }
-                (Op::Call(function), _) => self.push_graph(&function.body, Some(&operands))[0],
+                (Op::Call(function), _) => self.push_graph(&function.body, Some(&operands), origin)[0],
                 (Op::Result(number, _), _) if tuples.contains_key(&node.operands[0]) => {
                     tuples[&node.operands[0]][*number]
                 }
                 (op, _) if op.is_control_flow() => {
-                    new.push(op.map_functions(|it| it.with_body(inline(&it.body, self.keeps).0)), &operands)
+                    new.push(op.map_functions(|it| it.with_body(inline(&it.body, self.keeps))), &operands)
                 }
                 (op, Some(_)) if !operands.is_empty() && (op.is_view() || matches!(op, Op::Slice { .. })) => {
                     *self
@@ -53,9 +54,6 @@ impl<'a> Inliner<'a> {
                 }
                 (op, _) => new.push(op.clone(), &operands),
             });
-            if arguments.is_none() {
-                self.origins.resize(self.new.len(), id);
-            }
         }
         graph.outputs.iter().map(|&output| renamed[output]).collect()
     }

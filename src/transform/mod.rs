@@ -14,7 +14,7 @@ mod sum_rows;
 pub use batch::batch;
 pub use checks::{Legend, bad_element, lower_checks, spoil_results_of_bad_data};
 pub use ending::deciding_inputs;
-pub use expand::{Origin, expand_macros};
+pub use expand::expand_macros;
 pub use inline::inline;
 pub use outline::calls_between_collectives;
 pub use prune::prune;

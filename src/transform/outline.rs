@@ -20,7 +20,7 @@ pub fn calls_between_collectives(name: &str, graph: &Graph) -> Result<Graph, Str
     let mut work = Vec::new();
     for (id, node) in graph.iter() {
         if node.operands.is_empty() {
-            renamed.insert(id, new.push(node.op.clone(), &[]));
+            renamed.insert(id, new.push_copy(node, &[]));
         } else {
             work.push(id);
         }
@@ -28,7 +28,7 @@ pub fn calls_between_collectives(name: &str, graph: &Graph) -> Result<Graph, Str
     for stretch in work.chunk_by(|&a, &b| !graph[a].op.is_collective() && !graph[b].op.is_collective()) {
         let last = stretch[stretch.len() - 1];
         if graph[last].op.is_collective() {
-            renamed.insert(last, new.push(graph[last].op.clone(), &[renamed[&graph[last].operands[0]]]));
+            renamed.insert(last, new.push_copy(&graph[last], &[renamed[&graph[last].operands[0]]]));
             continue;
         }
         let is_needed_later = |&id: &Id| is_output[id] || last_readers[id] > Some(last);
@@ -37,6 +37,7 @@ pub fn calls_between_collectives(name: &str, graph: &Graph) -> Result<Graph, Str
         if let [only] = results[..] {
             results.push(only);
         }
+        new.attribute_to(graph[last].origin);
         let (body, arguments) = body_of(graph, stretch, &results);
         let arguments = Vec::from_iter(arguments.iter().map(|argument| renamed[argument]));
         let values = new.push_results(Op::Call(Function::new(name, body, None)?), &arguments);
@@ -57,7 +58,7 @@ fn body_of(graph: &Graph, stretch: &[Id], results: &[Id]) -> (Graph, IndexSet<Id
     }
     for &id in stretch {
         let operands: Operands = graph[id].operands.iter().map(|operand| renamed[operand]).collect();
-        renamed.insert(id, body.push(graph[id].op.clone(), &operands));
+        renamed.insert(id, body.push_copy(&graph[id], &operands));
     }
     body.outputs = results.iter().map(|result| renamed[result]).collect();
     (body, arguments)

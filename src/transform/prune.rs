@@ -62,16 +62,17 @@ impl<'a> Liveness<'a> {
     }
 
     fn rebuild(&self, inputs: &[bool]) -> (Graph, PerNode<Id>) {
-        let (mut new, mut origins) = (Graph::default(), Vec::new());
+        let (mut new, mut sources) = (Graph::default(), Vec::new());
         let (mut renamed, mut results) = (self.graph.per_node(None), FxHashMap::<(Id, usize), Id>::default());
         for (id, node) in self.graph.iter() {
             let operands = node.operands.iter().map(|&operand| renamed[operand]);
+            new.attribute_to(node.origin);
             renamed[id] = match (&node.op, self.tuples.get(&id)) {
                 (Op::Input(number, ty), _) => inputs[*number].then(|| new.push_input(ty.clone())),
                 _ if !self.is_live[id] => None,
                 (Op::Result(number, _), _) => {
                     let result = results[&(node.operands[0], *number)];
-                    origins[result.index()] = id;
+                    sources[result.index()] = id;
                     Some(result)
                 }
                 (_, Some(narrowed)) => {
@@ -82,10 +83,11 @@ impl<'a> Liveness<'a> {
                 }
                 (op, None) => Some(new.push(op.clone(), &operands.flatten().collect::<Operands>())),
             };
-            origins.resize(new.len(), id);
+            sources.resize(new.len(), id);
         }
+        new.attribute_to(None);
         new.outputs = self.outputs.iter().filter_map(|&output| renamed[output]).collect();
-        (new, origins.into())
+        (new, sources.into())
     }
 }
 

@@ -102,7 +102,7 @@ fn links(graph: &Graph, node: &Node) -> Vec<Link> {
     let types = Vec::from_iter(node.operands.iter().map(|&operand| filled(&graph[operand].ty)));
     let op = if let Op::Check(_) = node.op { Op::StopGradient } else { node.op.clone() };
     let factors = Factors::of(
-        &Node { op, operands: node.operands.clone(), ty: filled(&node.ty) },
+        &Node { op, operands: node.operands.clone(), ty: filled(&node.ty), origin: None },
         &Vec::from_iter(&types),
     );
     let link = |factor| {
@@ -131,6 +131,7 @@ fn resized(graph: &Graph, axes: &RowAxes, count: usize) -> Option<Graph> {
             }
             op => op.clone(),
         };
+        new.attribute_to(node.origin);
         new.try_push(op, &node.operands).ok().filter(|&id| new[id].ty == ty)?;
     }
     new.outputs.clone_from(&graph.outputs);

@@ -18,8 +18,10 @@ pub enum Error {
     OutOfMemory(String),
     /// A program or a transfer failed on the device.
     Run(String),
-    /// A tensor depends on data that an op cannot take, such as an index out of range.
+    /// A tensor depends on data that an op cannot take, such as an index out of range, or an assertion has failed.
     Data(String),
+    /// With [`Config::check_nan`](crate::Config::check_nan), a NaN or an infinity has reached a step's results.
+    NotFinite(String),
     /// A tensor was read as a type or a size that it does not have.
     Read(String),
     /// A device was asked for that does not exist.
@@ -40,6 +42,7 @@ impl Error {
             Error::OutOfMemory(message) => ("out of memory: ", message),
             Error::Run(message) => ("execution failed: ", message),
             Error::Data(message) => ("bad data: ", message),
+            Error::NotFinite(message) => ("not finite: ", message),
             Error::Read(message) => ("cannot read tensor: ", message),
             Error::Device(message) => ("invalid device: ", message),
             Error::Replica(message) => ("", message),

@@ -16,7 +16,7 @@ pub use element::Element;
 pub use error::{Error, Result};
 pub use literal::Literal;
 pub use quantization::Quantization;
-pub use shape::{MAX_ELEMENTS, MAX_RANK, Shape, Type, strided_offsets};
+pub use shape::{MAX_ELEMENTS, MAX_RANK, Shape, Type, position_at, strided_offsets};
 pub use sharding::Sharding;
 
 /// A line of the user's code.

@@ -102,3 +102,13 @@ pub fn strided_offsets(first: usize, axes: impl Iterator<Item = (usize, usize)>)
         starts.iter().flat_map(|start| (0..size).map(move |index| start + index * stride)).collect()
     })
 }
+
+/// The index along each axis of the element at this row-major offset.
+pub fn position_at(shape: &[usize], mut offset: usize) -> Vec<usize> {
+    let mut position = vec![0; shape.len()];
+    for (index, size) in position.iter_mut().zip(shape).rev() {
+        *index = offset % size;
+        offset /= size;
+    }
+    position
+}

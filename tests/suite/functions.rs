@@ -48,7 +48,7 @@ fn calls_print_as_they_parse() {
 #[test]
 fn a_call_computes_its_body_interpreted_lowered_and_inlined() {
     let (graph, x) = (nested(), Literal::from_slice(&[2f32, -3.0], &[2]));
-    let (inlined, _) = inline(&graph, &|_| false);
+    let inlined = inline(&graph, &|_| false);
     assert_eq!(inlined.callees().count(), 0);
     let types = [x.ty().clone(), x.ty().clone()];
     for results in [
@@ -63,7 +63,7 @@ fn a_call_computes_its_body_interpreted_lowered_and_inlined() {
         (cost::of_graph(&Target::CPU, &inlined)..2 * cost::of_graph(&Target::CPU, &inlined))
             .contains(&cost::of_graph(&Target::CPU, &graph))
     );
-    let kept = inline(&graph, &|function| function.name == "square").0;
+    let kept = inline(&graph, &|function| function.name == "square");
     assert_eq!(kept.callees().map(|function| &function.name).collect::<Vec<_>>(), ["square"; 3]);
 }
 

@@ -23,7 +23,7 @@ macro_rules! passes {
 
 passes! {
     checks: |graph, _| with_lowered_checks(graph);
-    inlining: |graph, _| inline(graph, &|_| false).0;
+    inlining: |graph, _| inline(graph, &|_| false);
     pruning: |graph, _| prune(graph).0;
     rolling: rolled;
     hoisting: hoist;

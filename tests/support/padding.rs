@@ -24,7 +24,7 @@ fn resized(x: &Literal, ty: &Type, fill: Number) -> Literal {
 
 /// Equal sizes are padded alike, as those that must be equal always are.
 fn padded(exact: &Program, seed: u64) -> Option<Program> {
-    let graph = prune(&inline(&exact.graph, &|_| false).0).0;
+    let graph = prune(&inline(&exact.graph, &|_| false)).0;
     let draw = |number: usize| xxh3_64_with_seed(&number.to_le_bytes(), seed) as usize;
     let quantities = Form::of(&graph, Fingerprint(0)).quantities;
     let bucket = |(position, quantity): (usize, &Quantity)| match *quantity {

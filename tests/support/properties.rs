@@ -93,7 +93,7 @@ pub fn rewritten_equals_original(bytes: &[u8]) {
             &program.interpret(&canonicalize(&program.graph, level, &Target::CPU)),
             matching,
         );
-        assert_outputs(&program, &program.interpret(&inline(&program.graph, &|_| false).0), Match::Bits);
+        assert_outputs(&program, &program.interpret(&inline(&program.graph, &|_| false)), Match::Bits);
         assert_rules_hold(
             &program,
             &rules::all().filter(|rule| rule.level <= level).collect::<Vec<_>>(),

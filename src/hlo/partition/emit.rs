@@ -22,6 +22,7 @@ pub fn graph(
 ) -> Vec<Value> {
     let mut tiles = Tiles { graph, placements, own: PerNode::new(), moved: FxHashMap::default() };
     for (id, node) in graph.iter() {
+        b.attribute_to(node);
         let placement = &placements.nodes[id];
         let mut x = Vec::from_iter(node.operands.iter().map(|&operand| tiles.own[operand]));
         let mut types = Vec::from_iter(node.operands.iter().map(|&operand| graph[operand].ty.clone()));

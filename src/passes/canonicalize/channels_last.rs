@@ -26,6 +26,7 @@ pub fn sink_transposes(old: &Graph) -> Graph {
     let mut sinker =
         Sinker { old, new: Graph::default(), placed: PerNode::new(), rearranged: FxHashMap::default() };
     for (id, node) in old.iter() {
+        sinker.new.attribute_to(node.origin);
         let placed = sinker.place(node);
         sinker.placed.push(placed);
         // Beside its convolution, the transpose of a kernel's gradient costs nothing.

@@ -154,7 +154,7 @@ fn is_free_to_repeat(body: &Graph, id: Id) -> bool {
 
 /// Whether the op costs less for all rows at once, when each row of its result must then be read back.
 fn gains(it: &OpenScan, id: Id, is_batched: &[bool]) -> bool {
-    let (Node { op, operands, ty }, mut alone) = (&it.body[id], Graph::default());
+    let (Node { op, operands, ty, .. }, mut alone) = (&it.body[id], Graph::default());
     let inputs =
         Vec::from_iter(operands.iter().map(|&operand| alone.push_input(it.body[operand].ty.clone())));
     alone.outputs = vec![alone.push(op.clone(), &inputs)];

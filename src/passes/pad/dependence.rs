@@ -7,7 +7,7 @@ use crate::ir::{Graph, Id, Op, PerNode};
 
 /// Where a node of the padded graph comes from.
 #[derive(Clone, Copy)]
-pub struct Origin {
+pub struct Source {
     /// In the exact graph.
     pub node: Id,
     /// It has that node's value and axes. Any other only helps to compute it.
@@ -24,7 +24,7 @@ pub struct Dependence {
 pub fn of_nodes(
     exact: &Graph,
     padded: &Graph,
-    origins: &PerNode<Origin>,
+    sources: &PerNode<Source>,
     variation: &Variation,
     buckets: &Buckets,
 ) -> PerNode<Dependence> {
@@ -39,16 +39,16 @@ pub fn of_nodes(
     }
     let mut dependences = PerNode::<Dependence>::with_capacity(padded.len());
     for (id, node) in padded.iter() {
-        let own = &of_exact[origins[id].node];
+        let own = &of_exact[sources[id].node];
         let mut sizes = own.clone();
         // An update has the type of its first operand, whatever was written to that before.
         let is_update = matches!(node.op, Op::DynamicUpdate(_));
         for &operand in &node.operands[usize::from(is_update)..] {
-            let Origin { node, is_result } = origins[operand];
+            let Source { node, is_result } = sources[operand];
             add_free_sizes(&mut sizes, if is_result { &of_exact[node] } else { &dependences[operand].sizes });
         }
         dependences
-            .push(Dependence { drops_a_size: origins[id].is_result && sizes.len() > own.len(), sizes });
+            .push(Dependence { drops_a_size: sources[id].is_result && sizes.len() > own.len(), sizes });
     }
     dependences
 }

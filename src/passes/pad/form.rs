@@ -86,7 +86,7 @@ impl Reader {
     fn read(&mut self, graph: &Graph) {
         self.form.add((graph.len(), &graph.outputs));
         for (_, node) in graph.iter() {
-            let Node { op, operands, ty } = node;
+            let Node { op, operands, ty, .. } = node;
             self.quantities.extend(quantities_of(node));
             self.form.add((discriminant(op), operands, ty.dtype, ty.rank()));
             self.read_settings(op);

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::buckets::Bucket;
 use super::builder::{Array, Builder, Extent, Extents};
-use super::dependence::Origin;
+use super::dependence::Source;
 use super::form::{Quantity, quantities_of};
 use super::scalar::{Scalar, Term};
 use crate::ir::{Attributes, EntityRef, Graph, Id, Op, PerNode};
@@ -18,7 +18,7 @@ const MAX_PADDED_ELEMENTS: u64 = MAX_ELEMENTS >> 8;
 pub struct Padded {
     pub graph: Graph,
     pub scalars: Vec<Scalar>,
-    pub(super) origins: PerNode<Origin>,
+    pub(super) sources: PerNode<Source>,
 }
 
 impl Padded {
@@ -35,9 +35,9 @@ impl Padded {
 /// The graph must be inlined. `buckets` are for its quantities, and alike for sizes that must be equal.
 pub fn pad_to(graph: &Graph, buckets: &[Option<Bucket>]) -> Result<Padded, String> {
     let mut scalars = Vec::new();
-    let (graph, origins) = Walk { buckets, next: 0 }.graph(graph, &mut scalars, false)?;
+    let (graph, sources) = Walk { buckets, next: 0 }.graph(graph, &mut scalars, false)?;
     let (graph, kept) = prune(&graph);
-    Ok(Padded { origins: kept.values().map(|&old| origins[old]).collect(), graph, scalars })
+    Ok(Padded { sources: kept.values().map(|&old| sources[old]).collect(), graph, scalars })
 }
 
 struct Walk<'a> {
@@ -65,12 +65,13 @@ impl Walk<'_> {
         old: &Graph,
         scalars: &mut Vec<Scalar>,
         only_resizes: bool,
-    ) -> Result<(Graph, PerNode<Origin>), String> {
+    ) -> Result<(Graph, PerNode<Source>), String> {
         let mut builder = Builder::new(scalars);
         let mut arrays = PerNode::<Array>::with_capacity(old.len());
-        let mut origins = Vec::<Origin>::new();
+        let mut sources = Vec::<Source>::new();
         let mut tuples = FxHashMap::<Id, Vec<Id>>::default();
         for (id, node) in old.iter() {
+            builder.graph.attribute_to(node.origin);
             let first_quantity = self.next;
             let quantities = quantities_of(node);
             let (sizes, setting) = quantities.split_at(node.ty.rank());
@@ -116,15 +117,15 @@ impl Walk<'_> {
                     tuples.entry(id).or_insert(results).first().copied().unwrap_or(id)
                 }
             };
-            origins.resize(builder.graph.len(), Origin { node: id, is_result: false });
+            sources.resize(builder.graph.len(), Source { node: id, is_result: false });
             let maker = if let Op::Result(..) = node.op { node.operands[0] } else { id };
-            if !node.op.is_tuple() && origins[new.index()].node == maker {
-                origins[new.index()] = Origin { node: id, is_result: true };
+            if !node.op.is_tuple() && sources[new.index()].node == maker {
+                sources[new.index()] = Source { node: id, is_result: true };
             }
             arrays.push(Array { id: new, extents });
         }
         builder.graph.outputs = old.outputs.iter().map(|&output| arrays[output].id).collect();
-        Ok((builder.graph, origins.into()))
+        Ok((builder.graph, sources.into()))
     }
 }
 

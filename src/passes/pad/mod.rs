@@ -113,7 +113,7 @@ impl Choice {
         if largest.zip(target.memory_bytes).is_some_and(|(largest, memory)| largest > memory / 4) {
             return Err("an array would take over a quarter of the memory".into());
         }
-        let dependences = dependence::of_nodes(exact, graph, &padded.origins, &self.variation, &self.buckets);
+        let dependences = dependence::of_nodes(exact, graph, &padded.sources, &self.variation, &self.buckets);
         // Declared sizes must find their programs, however much it costs.
         if !self.is_declared
             && waste_ns(graph, &dependences, target) > cost::of_compiling(target, exact.len())

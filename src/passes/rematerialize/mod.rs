@@ -89,7 +89,7 @@ impl<'a> Copier<'a> {
         let copy = if !sources.is_kept() {
             let operands: Operands =
                 node.operands.iter().map(|&it| self.copy(new, renamed, it, boundary)).collect();
-            new.push(node.op.clone(), &operands)
+            new.push_copy(node, &operands)
         } else if sources.arrays.is_empty() {
             renamed[id]
         } else {

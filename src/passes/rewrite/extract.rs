@@ -9,6 +9,7 @@ use egg::Language;
 use rustc_hash::FxHashMap;
 
 use super::egraph::{Class, Term, Terms};
+use crate::ir::Origin;
 use crate::ir::{Graph, Id, Op, Operands, PerNode};
 use crate::target::Target;
 
@@ -233,7 +234,23 @@ impl<'a> Extractor<'a> {
         self.costs[usize::from(class)][index]
     }
 
+    /// A class has the origin of its first node in the `input`. One that a rule has made has that of a reader.
+    fn origins(&self, input: &Graph, classes: &PerNode<Class>, order: &[Class]) -> FxHashMap<Class, Origin> {
+        let mut origins = FxHashMap::default();
+        for (id, node) in input.iter().rev() {
+            origins.extend(node.origin.map(|origin| (self.terms.egraph.find(classes[id]), origin)));
+        }
+        for class in order.iter().rev() {
+            let Some(&origin) = origins.get(class) else { continue };
+            for &operand in self.chosen(*class).children() {
+                origins.entry(operand).or_insert(origin);
+            }
+        }
+        origins
+    }
+
     fn build(&self, input: &Graph, classes: &PerNode<Class>, order: &[Class], outputs: &[Class]) -> Graph {
+        let origins = self.origins(input, classes, order);
         let mut graph = Graph::default();
         let mut ids: FxHashMap<Class, Id> = FxHashMap::default();
         for &id in input.inputs() {
@@ -243,6 +260,7 @@ impl<'a> Extractor<'a> {
             if !ids.contains_key(&class) {
                 let term = self.chosen(class);
                 let operands: Operands = term.operands.iter().map(|operand| ids[operand]).collect();
+                graph.attribute_to(origins.get(&class).copied());
                 ids.insert(class, graph.push(term.op.clone(), &operands));
             }
         }

@@ -118,6 +118,7 @@ struct Copier<'a> {
 
 impl Copier<'_> {
     fn statement(&mut self, id: Id) {
+        self.graph.attribute_to(self.listing.graph[id].origin);
         let operands = self.operands(id);
         self.values.push(match self.listing.sums.totals.contains_key(&id) {
             true => vec![sum(&mut self.graph, operands[0], operands[1..].iter().copied())],

@@ -28,9 +28,9 @@ use super::outline::loops::{self, Found, Stretch};
 use super::outline::wiring::Loop;
 use super::segment::{Slot, Stack};
 use super::step::Step;
-use crate::ir::{Graph, PerNode};
+use crate::ir::Graph;
 use crate::target::Target;
-use crate::types::{Sharding, Site};
+use crate::types::Sharding;
 
 /// How deeply loops may nest.
 const MAX_LEVELS: usize = 4;
@@ -44,25 +44,23 @@ pub struct Rolled {
     pub layout: Layout,
     /// Some map runs in parts, to bound its memory.
     pub has_parts: bool,
-    sites: PerNode<Site>,
 }
 
 /// Inner loops go first, so that an outer one finds their scans. Those that need stacked storage go last and outermost first,
 /// as a tensor can be a row of only one stack.
 pub fn roll(step: &Step, target: &Target, notes: &mut Notes) -> Option<Rolled> {
-    let Step { graph: step, sites, shardings, .. } = step;
+    let Step { graph: step, shardings, .. } = step;
     if step.len() < QUICK_OPS {
         return None;
     }
     let chooser = Chooser::new(step, target);
     let mut rolled: Option<Rolled> = None;
     for level in 1..=MAX_LEVELS {
-        let (graph, sites) = rolled.as_ref().map_or((step, sites), |it| (&it.graph, &it.sites));
+        let graph = rolled.as_ref().map_or(step, |it| &it.graph);
         let listing = Listing::new(graph);
         let found = loops::find(&listing);
         let mut roller = Roller {
             listing: &listing,
-            sites,
             shardings,
             chooser,
             measures: Measures::default(),
@@ -97,7 +95,7 @@ pub fn roll(step: &Step, target: &Target, notes: &mut Notes) -> Option<Rolled> {
 /// Rolls the loops of one level.
 struct Roller<'a> {
     listing: &'a Listing<'a>,
-    sites: &'a PerNode<Site>,
+
     shardings: &'a [Option<Arc<Sharding>>],
     chooser: Chooser<'a>,
     measures: Measures,
@@ -108,8 +106,9 @@ struct Roller<'a> {
 
 impl Roller<'_> {
     fn name(&self, Stretch { positions, period }: &Stretch) -> String {
-        let site = self.sites[self.listing.statements[positions.start + period]];
-        format!("the loop of {} × {period} ops at {site}", positions.len() / period)
+        let first = &self.listing.graph[self.listing.statements[positions.start + period]];
+        let place = first.origin.map(|origin| format!(" {origin}")).unwrap_or_default();
+        format!("the loop of {} × {period} ops{place}", positions.len() / period)
     }
 
     fn leave(&mut self, stretch: &Stretch, reason: Reason) {
@@ -210,8 +209,8 @@ impl Roller<'_> {
             outputs,
             output_types: graph.output_types(),
         };
-        let sites = new.origins.into_iter().map(|origin| self.sites[origin]).collect();
-        Rolled { graph, layout, has_parts: loops.iter().any(|it| it.is_part), sites }
+
+        Rolled { graph, layout, has_parts: loops.iter().any(|it| it.is_part) }
     }
 }
 

@@ -59,6 +59,7 @@ pub fn rebuild<'a>(
     }
     let mut position = 0;
     while let Some(&statement) = listing.statements.get(position) {
+        builder.rebuilt.new.graph.attribute_to(listing.graph[statement].origin);
         builder.add_until(listing.sums.due_at(statement));
         position = match builder.loop_at(position) {
             Some(number) => builder.push_scan(number).ok_or(number)?,
@@ -67,8 +68,8 @@ pub fn rebuild<'a>(
                 position + 1
             }
         };
-        let Stacks { graph, origins, .. } = &mut builder.rebuilt.new;
-        origins.resize(graph.len(), statement);
+        let Stacks { graph, served, .. } = &mut builder.rebuilt.new;
+        served.resize(graph.len(), statement);
     }
     builder.push_outputs(shardings.is_some());
     Ok(builder.rebuilt)
@@ -163,7 +164,7 @@ impl Builder<'_> {
                 }
                 let first = *free.keys().next().expect("there are several");
                 let input = new.graph.push_input(listing.graph[first].ty.stacked(free.len()));
-                new.origins.push(first);
+                new.served.push(first);
                 let stack = new.add(input, number);
                 for (index, &id) in free.keys().enumerate() {
                     (new.values[id], new.rows[id]) = (None, Some(Row { stack, index }));
@@ -287,6 +288,6 @@ impl Builder<'_> {
             });
         }
         new.graph.outputs = given.into_iter().collect();
-        new.origins.resize(new.graph.len(), Id::new(old.len() - 1));
+        new.served.resize(new.graph.len(), Id::new(old.len() - 1));
     }
 }

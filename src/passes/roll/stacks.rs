@@ -35,7 +35,7 @@ pub struct Stacks<'a> {
     listing: &'a Listing<'a>,
     pub graph: Graph,
     /// For each new node, the old one that it is there for.
-    pub origins: Vec<Id>,
+    pub served: Vec<Id>,
     pub stacks: Vec<Stack>,
     pub values: PerNode<Option<Id>>,
     pub rows: PerNode<Option<Row>>,
@@ -47,8 +47,8 @@ impl<'a> Stacks<'a> {
         let (old, mut graph) = (listing.graph, Graph::default());
         let mut values = old.per_node(None);
         old.inputs().iter().for_each(|&input| values[input] = Some(graph.push_input(old[input].ty.clone())));
-        let (origins, stacks, rows) = (old.inputs().to_vec(), Vec::new(), old.per_node(None));
-        Stacks { listing, graph, origins, stacks, values, rows }
+        let (served, stacks, rows) = (old.inputs().to_vec(), Vec::new(), old.per_node(None));
+        Stacks { listing, graph, served, stacks, values, rows }
     }
 
     /// Gives the stack's number.
@@ -78,7 +78,7 @@ impl<'a> Stacks<'a> {
     pub fn copy(&mut self, old: Id) -> Id {
         let node = &self.listing.graph[old];
         let operands: Operands = node.operands.iter().map(|&operand| self.value(operand)).collect();
-        self.graph.push(node.op.clone(), &operands)
+        self.graph.push_copy(node, &operands)
     }
 
     fn slice(&mut self, first: Row, len: usize, stride: usize) -> Id {

@@ -101,7 +101,7 @@ pub fn trials<'a>(
     let first_statements = loops.iter().map(|it| listing.statements[it.start]);
     let numbers: FxHashMap<_, usize> = first_statements.zip(0..).collect();
     for (id, node) in graph.iter() {
-        let Some(&number) = numbers.get(&new.origins[kept[id].index()]) else { continue };
+        let Some(&number) = numbers.get(&new.served[kept[id].index()]) else { continue };
         let trial = &mut trials[number];
         let own = if let Op::Scan(body, scan) = &node.op {
             let measure = || measure(body, *scan, &graph.types_of(&node.operands), chooser);

@@ -34,7 +34,7 @@ pub fn replace_early_calls<'a>(graph: &'a Graph, target: &Target) -> Cow<'a, Gra
         return Cow::Borrowed(graph);
     }
     let inlined =
-        |kernel: &Registration, replacement| kernel.is_early.then(|| inline(&replacement, &|_| false).0);
+        |kernel: &Registration, replacement| kernel.is_early.then(|| inline(&replacement, &|_| false));
     let graph = replace_with(graph, target, inlined);
     Cow::Owned(graph.map_nodes(|new, id, renamed| {
         let mut node = graph[id].clone();

@@ -6,11 +6,34 @@ use std::ops::Range;
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
+use crate::ir::Origin;
 use crate::ir::{Fingerprint, Graph, Id, Op, Operands};
 use crate::passes::flow::Line;
 use crate::passes::segment::{Cut, Invocation, Segment, Slot, Use};
 
-pub fn segments(line: &Line, pieces: impl Iterator<Item = Range<usize>>) -> Cut {
+/// Which pieces are invocations of one segment.
+#[derive(Clone, Copy, Default, Hash)]
+pub enum Sharing {
+    /// All that compute alike.
+    #[default]
+    AcrossLines,
+    /// Only those that come from the same lines too, which a profile must tell apart. They still share a program.
+    WithinLines,
+}
+
+impl Sharing {
+    pub fn key(self, piece: &Graph) -> Fingerprint {
+        match self {
+            Sharing::AcrossLines => piece.fingerprint(),
+            Sharing::WithinLines => {
+                let lines = Vec::from_iter(piece.iter().map(|(_, node)| node.origin.map(Origin::line)));
+                Fingerprint::of(&(piece, lines))
+            }
+        }
+    }
+}
+
+pub fn segments(line: &Line, pieces: impl Iterator<Item = Range<usize>>, sharing: Sharing) -> Cut {
     let step = line.flow.graph;
     let mut slots: FxHashMap<Id, Slot> = step.inputs().iter().copied().zip(0..).collect();
     let mut distinct: IndexMap<Fingerprint, Segment> = IndexMap::new();
@@ -33,7 +56,7 @@ pub fn segments(line: &Line, pieces: impl Iterator<Item = Range<usize>>) -> Cut 
             }
         }
         let Copier { graph, inputs, scalars, .. } = copier;
-        let entry = distinct.entry(graph.fingerprint());
+        let entry = distinct.entry(sharing.key(&graph));
         let inputs = inputs.iter().map(|input| Use { slot: slots[input], last: false }).collect();
         invocations.push(Invocation { segment: entry.index(), inputs, scalars, outputs });
         entry.or_insert(Segment { graph, ..Segment::default() });
@@ -72,6 +95,7 @@ impl Copier<'_> {
             }
             op => op.clone(),
         };
+        self.graph.attribute_to(node.origin);
         let copy = self.graph.push(op, &operands);
         self.copies.insert(id, copy);
         copy

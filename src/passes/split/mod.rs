@@ -15,13 +15,16 @@ mod sizes;
 
 use std::ops::Range;
 
+pub use extract::Sharing;
 pub use narrow::MAX_OPERANDS;
 pub use sizes::{by_sizes, splice};
 
 use super::choose::{Notes, programs};
 use super::flow::{Flow, Line};
 use super::segment::Cut;
+use super::storage;
 use crate::ir::Graph;
+use crate::ir::{Id, Origin};
 use crate::target::Target;
 
 /// The smallest parameter limit that can be asked for.
@@ -33,10 +36,11 @@ pub struct Hints {
     pub gives_numbers_early: bool,
     /// The numbers of the outputs that report on checks. Reading a number needs them too.
     pub reports: Vec<usize>,
+    pub sharing: Sharing,
 }
 
 pub fn split(graph: &Graph, target: &Target, hints: &Hints, notes: &mut Notes) -> Cut {
-    let Hints { gives_numbers_early, reports } = hints;
+    let Hints { gives_numbers_early, reports, sharing } = hints;
     let limit = target.parameter_limit;
     assert!(limit >= MIN_LIMIT, "the configuration enforces the smallest limit");
     let graph = narrow::narrow_wide_ops(graph, limit);
@@ -52,16 +56,38 @@ pub fn split(graph: &Graph, target: &Target, hints: &Hints, notes: &mut Notes) -
     let pieces = pieces.flat_map(|piece| line.between_collectives(piece));
     let pieces = pieces.flat_map(|piece| line.around(piece, |id| narrow::is_full_join(&flow, id)));
     let pieces = pieces.flat_map(|piece| memory::split(&line, piece, target.max_fused_bytes));
-    extract::segments(&line, pieces.flat_map(|piece| limit::split(&line, piece, limit)))
+    extract::segments(&line, pieces.flat_map(|piece| limit::split(&line, piece, limit)), *sharing)
 }
 
 /// Splits a segment so that each part's scratch memory is within the target's bound.
-pub fn for_scratch(segment: &Graph, target: &Target) -> Cut {
+pub fn for_scratch(segment: &Graph, target: &Target, sharing: Sharing) -> Cut {
     let flow = Flow::new(segment);
     let line = Line::new(&flow, flow.work.clone());
     let pieces = memory::split_scratch(&line, 0..line.len(), target.max_scratch_bytes);
     extract::segments(
         &line,
         pieces.into_iter().flat_map(|piece| limit::split(&line, piece, target.parameter_limit)),
+        sharing,
     )
+}
+
+/// For a profile: splits a segment that has been through all of its passes between the user's lines, but only where XLA would fuse
+/// nothing across the cut. Each loop stands alone.
+pub fn between_lines(segment: &Graph, target: &Target) -> Cut {
+    let flow = Flow::new(segment);
+    let line = Line::new(&flow, flow.work.clone());
+    let is_stored = storage::stored(segment, &storage::sources(segment));
+    let stay_together = |&first: &Id, &second: &Id| {
+        let [before, after] = [&segment[first], &segment[second]];
+        let is_one_line = before.origin.map(Origin::line) == after.origin.map(Origin::line);
+        let may_fuse = !is_stored[first] && !storage::is_kernel(&after.op);
+        (is_one_line || may_fuse) && !before.op.is_control_flow() && !after.op.is_control_flow()
+    };
+    let mut pieces = Vec::new();
+    let mut start = 0;
+    for nodes in line.nodes.chunk_by(stay_together) {
+        pieces.extend(limit::split(&line, start..start + nodes.len(), target.parameter_limit));
+        start += nodes.len();
+    }
+    extract::segments(&line, pieces.into_iter(), Sharing::WithinLines)
 }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use indexmap::IndexMap;
 use rustc_hash::FxHashSet;
 
+use super::extract::Sharing;
 use super::{extract, order};
 use crate::ir::{Fingerprint, Graph, PerNode};
 use crate::passes::flow::{Flow, Line};
@@ -19,7 +20,7 @@ const MIN_NODES: usize = 32;
 
 /// `None` if some op depends on all of the sizes, so that cutting could not spare their combinations. The segments may break the
 /// parameter limit: each is to be cut as a step is, for [`splice`].
-pub fn by_sizes(graph: &Graph, dependences: &PerNode<Dependence>) -> Option<Cut> {
+pub fn by_sizes(graph: &Graph, dependences: &PerNode<Dependence>, sharing: Sharing) -> Option<Cut> {
     let all = FxHashSet::from_iter(dependences.values().flat_map(|it| &it.sizes));
     if dependences.values().any(|it| it.sizes.len() == all.len()) || all.is_empty() {
         return None;
@@ -29,7 +30,7 @@ pub fn by_sizes(graph: &Graph, dependences: &PerNode<Dependence>) -> Option<Cut>
     let flow = Flow::storing(graph, stored);
     let line = Line::new(&flow, order::by_branch(&flow));
     let sizes = Vec::from_iter(line.nodes.iter().map(|&id| &dependences[id].sizes[..]));
-    Some(extract::segments(&line, stretches(&sizes).into_iter()))
+    Some(extract::segments(&line, stretches(&sizes).into_iter(), sharing))
 }
 
 /// `sizes` are for each node of the line. Within a stretch, some nodes depend on all the sizes that any does, and its *core* runs up to the
@@ -66,10 +67,10 @@ fn stretches(sizes: &[&[u32]]) -> Vec<Range<usize>> {
 }
 
 /// `outer` with each invocation replaced by those of its segment's cut, which is one of `inner`.
-pub fn splice(outer: &Cut, mut inner: Vec<Cut>, inputs: usize) -> Cut {
+pub fn splice(outer: &Cut, mut inner: Vec<Cut>, inputs: usize, sharing: Sharing) -> Cut {
     let mut distinct = IndexMap::<Fingerprint, Segment>::new();
     for cut in &mut inner {
-        let number = |segment: Segment| distinct.insert_full(segment.graph.fingerprint(), segment).0;
+        let number = |segment: Segment| distinct.insert_full(sharing.key(&segment.graph), segment).0;
         let numbers = Vec::from_iter(cut.segments.drain(..).map(number));
         cut.invocations.iter_mut().for_each(|it| it.segment = numbers[it.segment]);
     }

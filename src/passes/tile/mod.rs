@@ -70,9 +70,9 @@ struct Pruned {
 
 impl Pruned {
     fn around(graph: &Graph, id: Id) -> Pruned {
-        let (graph, origins) = prune(graph);
-        let before = origins.values().take_while(|&&origin| origin < id).count();
-        Pruned { graph, before, is_read: origins.get(Id::new(before)) == Some(&id) }
+        let (graph, sources) = prune(graph);
+        let before = sources.values().take_while(|&&source| source < id).count();
+        Pruned { graph, before, is_read: sources.get(Id::new(before)) == Some(&id) }
     }
 }
 

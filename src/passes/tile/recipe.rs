@@ -130,7 +130,7 @@ impl<'a> Recipe<'a> {
             let operands = self.graph[id].operands.iter().map(|&operand| renamed[operand]);
             let operands: Vec<Id> = operands.collect::<Option<_>>()?;
             let unrounded = operands.first().and_then(|&total| self.unrounded(new, id, total));
-            Some(unrounded.unwrap_or_else(|| new.push(self.graph[id].op.clone(), &operands)))
+            Some(unrounded.unwrap_or_else(|| new.push_copy(&self.graph[id], &operands)))
         };
         for (id, node) in self.graph.iter() {
             if Some(&id) == exits.last() {

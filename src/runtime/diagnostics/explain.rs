@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
 
+use crate::ir::Origin;
 use crate::ir::{Id, Op};
 use crate::passes::step::Step;
 use crate::types::{Sharding, Site, Type};
@@ -64,7 +65,8 @@ impl fmt::Display for Recompile {
 
 /// Enough of a step to compare others with, at 8 bytes an op.
 pub struct Outline {
-    inputs: Vec<Type>,
+    pub(super) inputs: Vec<Type>,
+    pub(super) input_origins: Vec<Option<Origin>>,
     /// For each op but the inputs, hashes of its name and of everything about it.
     ops: Vec<[u32; 2]>,
     outputs: Vec<Id>,
@@ -81,6 +83,7 @@ impl Outline {
         });
         Outline {
             inputs: graph.inputs().iter().map(|&input| graph[input].ty.clone()).collect(),
+            input_origins: graph.inputs().iter().map(|&input| graph[input].origin).collect(),
             ops: ops.collect(),
             outputs: graph.outputs.clone(),
             donatable: step.donatable.clone(),
@@ -109,11 +112,11 @@ impl Outline {
             return ("it is the first".into(), None);
         };
         let graph = &step.graph;
-        let input_site = |number: usize| Some(step.sites[graph.inputs()[number]]);
+        let input_site = |number: usize| step.site(graph.inputs()[number]);
         let op = |number: usize| {
             let (id, node) =
                 graph.iter().filter(|(_, node)| !matches!(node.op, Op::Input(..))).nth(number)?;
-            Some((format!("op {number}, {} {}", node.op.name(), node.ty), Some(step.sites[id])))
+            Some((format!("op {number}, {} {}", node.op.name(), node.ty), step.site(id)))
         };
         let changed_op =
             |part: usize| first_change(&self.ops, &old.ops, |a, b| a[part] == b[part]).and_then(op);
@@ -137,7 +140,7 @@ impl Outline {
             let kept = self.outputs.iter().find(|output| old.outputs.binary_search(output).is_err());
             let change =
                 format!("other tensors are alive; {} → {} outputs", old.outputs.len(), self.outputs.len());
-            (change, kept.map(|&output| step.sites[output]))
+            (change, kept.and_then(|&output| step.site(output)))
         } else {
             let i = first_change(&self.donatable, &old.donatable, bool::eq).unwrap_or(0);
             let now = if self.donatable.get(i) == Some(&true) {

@@ -10,16 +10,19 @@ use super::counts::LineCost;
 use crate::backend::Work;
 use crate::ir::{Graph, Id, Op, PerNode};
 use crate::passes::step::Step;
+use crate::passes::storage::{is_kernel, sources, stored};
 use crate::target::Rates;
 
 /// Multiply-adds in half precision, those in any other dtype, and bytes.
 type Cost = [f64; 3];
 
 pub fn costliest(step: &Step, work: &Work, rates: &Rates) -> Vec<LineCost> {
-    let line_of = |id: Id| (step.sites[id].file(), step.sites[id].line());
+    let line_of = |id: Id| step.site(id).map(|site| (site.file(), site.line()));
     let mut lines = IndexMap::<_, Cost>::new();
     for (id, cost) in costs(&step.graph, &line_of).iter() {
-        add(lines.entry(line_of(id)).or_default(), *cost);
+        if let Some(line) = line_of(id) {
+            add(lines.entry(line).or_default(), *cost);
+        }
     }
     let mut total = Cost::default();
     lines.values().for_each(|&cost| add(&mut total, cost));
@@ -93,36 +96,4 @@ fn multiply_adds(graph: &Graph, id: Id) -> f64 {
         _ => 0,
     };
     node.ty.elements() as f64 * for_each_element as f64
-}
-
-/// For each node, the one whose memory it is read from.
-fn sources(graph: &Graph) -> PerNode<Id> {
-    let mut sources = PerNode::<Id>::with_capacity(graph.len());
-    for (id, node) in graph.iter() {
-        let is_view = node.op.is_view() || matches!(node.op, Op::Transpose(_) | Op::Barrier | Op::Shard(_));
-        let source = node.operands.first().filter(|_| is_view).map_or(id, |&operand| sources[operand]);
-        sources.push(source);
-    }
-    sources
-}
-
-/// For each node, whether it is in memory, rather than computed inside its readers.
-fn stored(graph: &Graph, sources: &PerNode<Id>) -> PerNode<bool> {
-    let mut is_stored = graph.per_node(false);
-    for (id, node) in graph.iter() {
-        is_stored[id] = is_kernel(&node.op) || matches!(node.op, Op::Input(..) | Op::Result(..));
-        // A reduction computes its operand as it goes.
-        if is_kernel(&node.op) && !matches!(node.op, Op::Reduce(..)) {
-            node.operands.iter().for_each(|&operand| is_stored[sources[operand]] = true);
-        }
-    }
-    graph.outputs.iter().for_each(|&output| is_stored[sources[output]] = true);
-    is_stored
-}
-
-/// Whether the op ends a fusion.
-fn is_kernel(op: &Op) -> bool {
-    let is_heavy =
-        matches!(op, Op::Dot(_) | Op::Conv(_) | Op::Reduce(..) | Op::Cumsum(_) | Op::Argsort { .. });
-    is_heavy || op.is_update() || op.is_collective() || (!op.functions().is_empty() && !op.is_view())
 }

@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::churn::Name;
+use crate::ir::Origin;
 use crate::ir::{Check, Digest, Fingerprint, Graph, Id, Op};
 use crate::trace::{Handle, Kind};
 use crate::types::{Axes, Site, Type};
@@ -255,6 +256,7 @@ impl Dataflow {
             Some(&id) => graph.push(Op::StopGradient, &[id]),
         };
         for &call in calls {
+            graph.attribute_to(Some(Origin::at(self.statement(call).site)));
             let is_given = |it: &&Operand| results.contains_key(&it.value) || inputs.contains_key(it);
             let given = self.operands(call).iter().take_while(is_given);
             let operands = Vec::from_iter(given.map(|it| read(&mut graph, &results, it)));

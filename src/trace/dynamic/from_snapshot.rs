@@ -31,7 +31,8 @@ impl Dataflow {
         let mut scalars = snapshot.scalars.iter();
         let mut outputs = snapshot.outputs.iter().peekable();
         let mut cursor = LogCursor::default();
-        for (index, ((kind, site), entry)) in calls() {
+        for (index, ((kind, origin), entry)) in calls() {
+            let site = &origin.site;
             let operands = snapshot.operands_of(index).iter().map(|&number| values[number as usize]);
             let mut handle = |at: Reference| Handle::new(at, cursor.node(at));
             let results: SmallVec<[usize; 4]> = match &kind.op {

@@ -35,7 +35,7 @@ impl Dataflow {
         entries: impl Iterator<Item = TapeEntry<'a>>,
     ) -> Option<(Dataflow, Vec<usize>)> {
         let mut cursor = LogCursor::default();
-        let sites = Vec::from_iter(arrays.iter().map(|array| cursor.node(array.at).site));
+        let sites = Vec::from_iter(arrays.iter().map(|array| cursor.node(array.at).origin.site));
         drop(cursor);
         let mut handles = Handle::clone_all(arrays.iter()).into_iter();
         let mut reader = Reader { flow: Dataflow::with_capacity(arrays.len()), ..Reader::default() };
@@ -144,7 +144,12 @@ impl Reader {
     }
 
     /// Its operands are known.
-    fn push_recipe(&mut self, array: Handle, Recipe { kind, operands, scalar, site, .. }: &Recipe) -> usize {
+    fn push_recipe(
+        &mut self,
+        array: Handle,
+        Recipe { kind, operands, scalar, origin, .. }: &Recipe,
+    ) -> usize {
+        let site = &origin.site;
         let operand = |it| Operand { value: self.find(it).expect("it has been added"), is_watched: false };
         let operands = Vec::from_iter(operands.iter().map(operand));
         let first = match scalar {

@@ -30,6 +30,7 @@ pub use groups::Group;
 pub use launch::Evaluate;
 use machine::Machine;
 use memory::Memory;
+pub(super) use nodes::give;
 
 use super::snapshot::Snapshot;
 use super::{Handle, context, current};
@@ -71,19 +72,21 @@ pub(super) fn batch_step(snapshot: Snapshot, runtime: &Runtime, evaluate: Evalua
 
 /// Notes that a step needed a plan of its own.
 pub(super) fn note_plan(snapshot: &Snapshot, plan: &Plan, runtime: &Runtime) {
-    if let Some(form) = plan.form.filter(|_| is_on(runtime)) {
+    let is_profiled = context::with(|context| context.profiler.is_some());
+    if let Some(form) = plan.form.filter(|_| is_on(runtime) && !is_profiled) {
         let ops = snapshot.ops();
         let calls = ops.iter().zip(&snapshot.entries).filter(|(_, entry)| entry.is_op).map(|(op, _)| op);
         // An update owes nothing for the forms of a backward pass, which will run without it.
         let has_backward_pass = calls.clone().any(|(kind, _)| kind.is_backward_pass);
         let charged = calls.filter(|(kind, _)| !(has_backward_pass && kind.is_bulk()));
-        let names = Vec::from_iter(charged.map(|(kind, site)| churn::Name::of(kind, site)));
+        let names = Vec::from_iter(charged.map(|(kind, origin)| churn::Name::of(kind, origin.site)));
         with_memory(runtime, |memory| memory.churn.note_compiled(&names, form, plan.compiled_share));
     }
 }
 
 fn is_on(runtime: &Runtime) -> bool {
-    runtime.config().dynamic_batching && runtime.config().pads()
+    // A batch has lanes and rows that mean nothing, in which a NaN is no fault.
+    runtime.config().dynamic_batching && runtime.config().pads() && !runtime.checks_nan()
 }
 
 /// `body` may record and evaluate.

@@ -7,6 +7,8 @@ use indexmap::IndexMap;
 
 use super::dataflow::{Dataflow, Source};
 use crate::ir::Op;
+use crate::ir::Origin;
+use crate::trace::attribute_to;
 use crate::trace::cursor::{LogCursor, Releases};
 use crate::trace::node::Work;
 use crate::trace::recorder::parts_of;
@@ -50,7 +52,7 @@ pub fn call<'a>(
     operands: impl Iterator<Item = &'a Handle> + Clone,
     site: Site,
 ) -> Vec<Handle> {
-    let _site = context::scoped(|context| &mut context.recorder.site, Some(site));
+    let _site = attribute_to(Origin::at(site));
     let node = context::with(|context| context.recorder.push(kind, operands, None, 0, site)).handle;
     if kind.has_parts() { parts_of(&node).0 } else { vec![node] }
 }

@@ -30,8 +30,7 @@ pub(super) fn offer(
     trigger: Trigger,
 ) -> Result<Option<Snapshot>> {
     let attends = context::with(|it| it.job.as_ref().is_some_and(|job| job.meeting.place == place));
-    let is_declaring = context::with(|context| context.probe.is_some());
-    if !attends || is_declaring || !snapshot.shardings.is_empty() {
+    if !attends || context::with(|context| context.needs_new_plans()) || !snapshot.shardings.is_empty() {
         return Ok(Some(snapshot));
     }
     let submission = submission(snapshot, key, place, trigger)?;

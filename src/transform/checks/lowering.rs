@@ -12,7 +12,7 @@ use crate::types::{Axes, DType, Type};
 /// The earliest array that has the same elements as `id`, whatever their places.
 fn source_of_elements(graph: &Graph, mut id: Id) -> Id {
     loop {
-        let Node { op, operands, ty } = &graph[id];
+        let Node { op, operands, ty, .. } = &graph[id];
         let has_the_same = match op {
             Op::Reshape(_) | Op::Transpose(_) | Op::StopGradient => true,
             Op::Broadcast { .. } => ty.elements() > 0,
@@ -135,6 +135,9 @@ impl Lowering {
     fn push_body(&mut self, body: &Graph, arguments: &[Id]) -> Vec<Id> {
         let outer = std::mem::take(&mut self.old);
         for (id, node) in body.iter() {
+            if node.origin.is_some() {
+                self.graph.attribute_to(node.origin);
+            }
             match node.op {
                 Op::Input(number, _) => _ = self.old.arrays.push(smallvec![arguments[number]]),
                 _ => self.push_node(body, id, &self.operands(node)),

@@ -20,8 +20,7 @@ pub type Legend = Vec<Vec<(Id, Check)>>;
 
 pub struct Lowered {
     pub graph: Graph,
-    /// For each new node, the one that it came from.
-    pub origins: PerNode<Id>,
+
     /// For each output that has been added.
     pub legends: Vec<Legend>,
 }
@@ -30,10 +29,11 @@ pub struct Lowered {
 pub fn lower_checks(graph: &Graph) -> Lowered {
     let mut new = Lowering::default();
     let mut reports = Reports::default();
-    let mut origins = Vec::new();
+
     let mut latest_collectives = PerNode::<Option<Id>>::with_capacity(graph.len());
     let end_of_checks = end_of_checks(graph);
     for (id, node) in graph.iter() {
+        new.graph.attribute_to(node.origin);
         let mut operands = new.operands(node);
         let mut latest_collective = node.operands.iter().filter_map(|&it| latest_collectives[it]).max();
         if node.op.is_collective() {
@@ -51,10 +51,9 @@ pub fn lower_checks(graph: &Graph) -> Lowered {
         if Some(id) == end_of_checks {
             reports.write(&mut new.graph);
         }
-        origins.resize(new.graph.len(), id);
     }
     new.graph.outputs = [new.outputs(graph), reports.written].concat();
-    Lowered { graph: new.graph, origins: origins.into(), legends: reports.legends }
+    Lowered { graph: new.graph, legends: reports.legends }
 }
 
 /// The node after which the last reports are written. Reading a loss needs them, so they come with it rather than at the end.

@@ -23,8 +23,8 @@ const H100: Target = Target::gpu([9, 0]);
 fn selected(target: &Target, body: impl FnOnce() -> Tensor) -> (Graph, Vec<Tensor>) {
     let unused = Tensor::zeros(1);
     let (function, captured) = traced(&unused, |_| body());
-    let inlined = inline(&function.body, &|it| it.name.starts_with("markstep_attention")).0;
-    let selected = inline(&select_kernels(&prune(&inlined).0, target), &|_| false).0;
+    let inlined = inline(&function.body, &|it| it.name.starts_with("markstep_attention"));
+    let selected = inline(&select_kernels(&prune(&inlined).0, target), &|_| false);
     (prune(&selected).0, [vec![unused], captured].concat())
 }
 

@@ -1,0 +1,44 @@
+//! Gives a step one more output, which is not finite if any of its results is not.
+//!
+//! It is only a sum of their sums, so it rolls, pads and shards as they do. A sum may also overflow, and that false alarm costs time.
+
+use super::step::Step;
+use crate::ir::{Binary, Comparison, Op, Reduction};
+use crate::types::{Axes, DType, Type};
+
+/// What raises the alarm in one result.
+#[derive(Clone, Copy, PartialEq, Hash)]
+pub enum Watch {
+    NanOrInfinity,
+    /// For one that is known to hold infinities on purpose.
+    Nan,
+    Nothing,
+}
+
+/// `watches` are for the step's outputs. No input is donated, since the step may have to be replayed or undone.
+pub fn add_alarm(step: &mut Step, watches: &[Watch]) {
+    step.donatable.fill(false);
+    let graph = &mut step.graph;
+    graph.attribute_to(None);
+    let mut total = graph.push(Op::Constant(0, Type::scalar(DType::F32)), &[]);
+    for (output, &watch) in graph.outputs.clone().into_iter().zip(watches) {
+        let ty = graph[output].ty.clone();
+        if watch == Watch::Nothing || !ty.dtype.is_float() {
+            continue;
+        }
+        let mut terms = graph.convert(output, ty.dtype.widened());
+        if watch == Watch::Nan {
+            let is_nan = graph.push(Op::Compare(Comparison::Ne), &[terms, terms]);
+            let zeros = graph.push(Op::Constant(0, graph[terms].ty.clone()), &[]);
+            terms = graph.push(Op::Select, &[is_nan, terms, zeros]);
+        }
+        let mut sum = graph.push(Op::Reduce(Reduction::Sum, Axes::all(ty.rank())), &[terms]);
+        if ty.dtype == DType::F64 {
+            // It may be finite and still too large for `f32`.
+            sum = graph.push(Op::Binary(Binary::Sub), &[sum, sum]);
+        }
+        let sum = graph.convert(sum, DType::F32);
+        total = graph.push(Op::Binary(Binary::Add), &[total, sum]);
+    }
+    graph.outputs.push(total);
+}
