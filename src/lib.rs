@@ -9,11 +9,13 @@ mod backend;
 pub mod checkpoint;
 pub mod data;
 mod distributed;
+mod export;
 pub mod fft;
 mod func;
 mod hlo;
 mod interpret;
 mod ir;
+pub mod kernel;
 pub mod linalg;
 mod module;
 pub mod nn;
@@ -29,9 +31,10 @@ mod types;
 
 pub use autodiff::{Gradients, grad, value_and_grad, value_and_grad_aux, vjp};
 pub use backend::Gpu;
+pub use export::{Export, Exported, Imported, export};
 pub use func::{
-    Exported, cond, export, hessian, hvp, jacfwd, jacrev, jit, jit_mut, jvp, recompute, remat, scan,
-    scan_reverse, stack, unstack, vmap, vmap_axes, while_loop,
+    cond, hessian, hvp, jacfwd, jacrev, jit, jit_mut, jvp, recompute, remat, scan, scan_reverse, stack,
+    unstack, vmap, vmap_axes, while_loop,
 };
 pub use half::{bf16, f16};
 /// Implements [`Module`] for any struct or enum, with any generics. It needs the feature `derive`.

@@ -19,7 +19,7 @@ pub(crate) mod gguf;
 mod layout;
 mod names;
 pub(crate) mod python;
-mod replace;
+pub(crate) mod replace;
 mod safetensors;
 mod shards;
 mod training;

@@ -2,7 +2,6 @@
 
 mod control_flow;
 mod derivatives;
-mod export;
 mod jit;
 mod log;
 mod recompute;
@@ -11,7 +10,6 @@ mod vmap;
 
 pub use control_flow::{cond, scan, scan_reverse, while_loop};
 pub use derivatives::{hessian, hvp, jacfwd, jacrev, jvp};
-pub use export::{Exported, export};
 pub use jit::{jit, jit_mut};
 pub use recompute::{recompute, remat};
 pub use stack::{stack, unstack};

@@ -5,6 +5,7 @@
 
 use super::builder::{Builder, Value};
 use super::hazards;
+use super::opcode;
 use super::proto::Attributes;
 use crate::ir::{Binary, Function, Graph, Node, Op, Unary};
 use crate::target::Scope;
@@ -137,8 +138,26 @@ pub fn disguised_sum(b: &mut Builder, graph: &Graph, node: &Node, x: &[Value]) -
     Some(b.emit("subtract", &node.ty, &[x[0], negated]))
 }
 
+/// A maximum or a minimum gives any NaN that it meets.
+pub fn binary(b: &mut Builder, kind: Binary, x: &[Value], ty: &Type) -> Value {
+    let mut result = b.emit(opcode::binary(kind), ty, x);
+    if b.target.guards.lacks_options && matches!(kind, Binary::Max | Binary::Min) && ty.dtype.is_float() {
+        for &operand in x {
+            let is_nan = b.compare("ne", &ty.shape, [operand; 2]);
+            result = b.emit("select", ty, &[is_nan, operand, result]);
+        }
+    }
+    result
+}
+
 pub fn result(b: &mut Builder, node: &Node, value: Value) -> Value {
+    let rounds = node.op.is_elementwise()
+        || matches!(node.op, Op::Dot(_) | Op::Conv(_) | Op::Reduce(..) | Op::Cumsum(_));
     match node.op {
+        // Its bits exist only once it has been rounded.
+        _ if b.target.guards.lacks_options && node.ty.dtype.is_half() && rounds => {
+            opaque_bits(b, value, &node.ty)
+        }
         Op::Binary(Binary::Mul) => rounded_product(b, value, &node.ty),
         // The simplifier takes floats for real numbers, as in `a / b / c`, `log(pow(a, b))` and `exp(a) * exp(b)`.
         Op::Binary(Binary::Div | Binary::Pow) | Op::Unary(Unary::Exp | Unary::Sqrt | Unary::Rsqrt)

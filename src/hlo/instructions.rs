@@ -85,7 +85,7 @@ pub fn node(b: &mut Builder, node: &Node, x: &[Value], types: &[&Type], paramete
         Op::Random(_) => random::bits(b, x[0], ty),
         Op::Unary(kind) => b.emit(opcode::unary(*kind), ty, x),
         Op::Binary(Binary::Threefry) => random::block(b, [x[0], x[1]], ty),
-        Op::Binary(kind) => b.emit(opcode::binary(*kind), ty, x),
+        Op::Binary(kind) => guard::binary(b, *kind, x, ty),
         Op::Compare(kind) => b.compare(kind.name(), &ty.shape, [x[0], x[1]]),
         Op::Select => b.emit("select", ty, x),
         // XLA turns `convert(mask) * x` into a select, which loses the NaN of `0 * x`.

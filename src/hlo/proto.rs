@@ -246,6 +246,25 @@ impl Literal {
         }
         literal
     }
+
+    /// Those of its first element. It has one, of at most 64 bits.
+    pub fn first_bits(&self) -> u64 {
+        let narrow =
+            [&self.u8s, &self.s8s, &self.s16s, &self.f16s, &self.bf16s].into_iter().find(|it| !it.is_empty());
+        let is_byte = !(self.u8s.is_empty() && self.s8s.is_empty());
+        let narrow = narrow.map(|bytes| {
+            if is_byte { bytes[0].into() } else { u16::from_le_bytes([bytes[0], bytes[1]]).into() }
+        });
+        let words = self
+            .s32s
+            .iter()
+            .map(|&it| it as u32)
+            .chain(self.u32s.iter().chain(&self.f32s).copied())
+            .map(u64::from);
+        let wide = self.s64s.iter().map(|&it| it as u64).chain(self.u64s.iter().chain(&self.f64s).copied());
+        let flags = self.preds.iter().map(|&it| it.into());
+        narrow.into_iter().chain(words).chain(wide).chain(flags).next().expect("it has an element")
+    }
 }
 
 impl Precision {

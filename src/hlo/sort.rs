@@ -22,10 +22,11 @@ pub fn argsort(b: &mut Builder, x: Value, keys: &Type, axis: usize, descending: 
 
     let first = rows.with_size(1, count).with_dtype(position_dtype(len));
     let is_packed = b.target.is_host && can_pack(keys.dtype, len);
-    let can_pick = is_packed && count < len && (1..=b.target.max_picked_elements / len).contains(&count);
+    let takes_few = b.target.knows_sizes && count < len;
+    let can_pick = is_packed && takes_few && (1..=b.target.max_picked_elements / len).contains(&count);
     let positions = if can_pick {
         pick(b, x, &rows, descending, &first)
-    } else if count < len && first.dtype == DType::I32 && keys.dtype.fits_in_f32() {
+    } else if takes_few && first.dtype == DType::I32 && keys.dtype.fits_in_f32() {
         top(b, x, &rows, descending, &first)
     } else {
         let all = if is_packed {
@@ -33,7 +34,7 @@ pub fn argsort(b: &mut Builder, x: Value, keys: &Type, axis: usize, descending: 
         } else {
             sort_pairs(b, x, &rows, descending)
         };
-        if count < len { b.slice(all, 1, 0, 1, &first) } else { all }
+        if count < len || !b.target.knows_sizes { b.slice(all, 1, 0, 1, &first) } else { all }
     };
 
     let positions = b.emit("convert", &first.with_dtype(ty.dtype), &[positions]);

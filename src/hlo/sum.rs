@@ -24,7 +24,9 @@ pub fn convert(b: &mut Builder, x: Value, from: DType, to: &Type) -> Value {
 /// The computation with which a reduction joins two elements.
 pub fn combiner(b: &mut Builder, kind: Reduction, dtype: DType) -> i64 {
     let (scalar, opcode) = (Type::scalar(dtype), opcode::binary(kind.combiner(dtype)));
-    b.computation(opcode, &[scalar.clone(), scalar.clone()], |b, pair| b.emit(opcode, &scalar, pair))
+    b.computation(opcode, &[scalar.clone(), scalar.clone()], |b, pair| {
+        guard::binary(b, kind.combiner(dtype), pair, &scalar)
+    })
 }
 
 pub fn fold(b: &mut Builder, opcode: &str, kind: Reduction, x: Value, ty: &Type, set: impl Setter) -> Value {
@@ -79,7 +81,7 @@ pub fn scatter_add(
     counts: [usize; 2],
     dimensions: Box<proto::IndexDimensions>,
 ) -> Value {
-    let wide = scatter_total(ty.dtype, counts);
+    let wide = if b.target.knows_sizes { scatter_total(ty.dtype, counts) } else { ty.dtype.widened() };
     let [start, updates] =
         [(x[0], ty), (x[2], updates)].map(|(x, ty)| convert(b, x, ty.dtype, &ty.with_dtype(wide)));
     let totals = scatter(b, Reduction::Sum, &[start, x[1], updates], &ty.with_dtype(wide), dimensions);
@@ -106,7 +108,8 @@ pub fn dot(b: &mut Builder, dot: &Dot, x: &[Value], types: &[&Type], ty: &Type) 
     if dot.contract[0].is_empty() {
         return outer_product(b, dot, x, types, ty);
     }
-    if b.target.guards.sums_dots_in_a_row && terms > MAX_UNSPLIT && ty.dtype.widened() == DType::F32 {
+    let is_long = b.target.knows_sizes && terms > MAX_UNSPLIT;
+    if b.target.guards.sums_dots_in_a_row && is_long && ty.dtype.widened() == DType::F32 {
         return in_blocks(b, dot, x, types, ty);
     }
     if let Some(side) =
@@ -114,7 +117,7 @@ pub fn dot(b: &mut Builder, dot: &Dot, x: &[Value], types: &[&Type], ty: &Type) 
     {
         return by_rows(b, [x[side], x[1 - side]], types[side], terms, ty);
     }
-    if may_become_a_loop(dot, types, terms) {
+    if !b.target.knows_sizes || may_become_a_loop(dot, types, terms) {
         // The loop works in the result's type, so in half precision it would round each product.
         let wide = ty.with_dtype(ty.dtype.widened());
         let sum = emit_dot(b, dot, x, types[0].dtype, &wide);

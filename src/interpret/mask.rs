@@ -25,7 +25,7 @@ pub fn is_supported(op: &Op, dtype: DType) -> bool {
         Op::Slice { .. } | Op::DynamicSlice { .. } | Op::Compare(_) => true,
         Op::Unary(Unary::Not) | Op::Binary(Binary::And | Binary::Or) => dtype == DType::Bool,
         Op::Reduce(Reduction::Max | Reduction::Min, _) => dtype == DType::Bool,
-        Op::Call(function) => {
+        Op::Call(function) if !function.is_opaque() => {
             let mut nodes = function.body.iter().map(|(_, node)| node);
             nodes.all(|node| matches!(node.op, Op::Input(..)) || is_supported(&node.op, node.ty.dtype))
         }

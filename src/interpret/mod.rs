@@ -7,6 +7,7 @@ mod collective;
 mod contract;
 mod control_flow;
 pub mod mask;
+mod opaque;
 pub mod scalar;
 
 use array::Array;
@@ -26,7 +27,11 @@ pub fn evaluate(graph: &Graph, inputs: &[&Literal], scalars: &[u64]) -> Result<V
 
 type Inputs<'a> = &'a dyn Fn(usize) -> Result<Array>;
 
-fn call(Function { body, .. }: &Function, arguments: &[&Array]) -> Result<Vec<Array>> {
+fn call(function: &Function, arguments: &[&Array]) -> Result<Vec<Array>> {
+    if function.is_opaque() {
+        return opaque::call(function, arguments);
+    }
+    let body = &function.body;
     let values = evaluate_nodes(body, &|number| Ok(arguments[number].clone()), &[])?;
     Ok(body.outputs.iter().map(|&output| values[output].clone()).collect())
 }

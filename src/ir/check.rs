@@ -37,6 +37,19 @@ pub enum Requirement {
 }
 
 impl Requirement {
+    /// Those of its numbers that are sizes.
+    pub fn sizes_mut(&mut self) -> Vec<&mut usize> {
+        match self {
+            Requirement::Index { size } | Requirement::SignedIndex { size } => vec![size],
+            Requirement::Start { size, len } => vec![size, len],
+            Requirement::Label { classes: size, .. } | Requirement::UpTo { most: size, .. } => vec![size],
+            Requirement::Divisor
+            | Requirement::Mask
+            | Requirement::Probability
+            | Requirement::GreatestLogit => Vec::new(),
+        }
+    }
+
     /// An element is good if it lies in any of these.
     pub fn ranges(self) -> Vec<RangeInclusive<f64>> {
         let below = |size: usize| 0.0..=size as f64 - 1.0;
@@ -44,7 +57,7 @@ impl Requirement {
             Requirement::Index { size } => vec![below(size)],
             Requirement::SignedIndex { size } => vec![-(size as f64)..=size as f64 - 1.0],
             Requirement::Start { size, len } => {
-                vec![0.0..=(size - len) as f64, -(size as f64)..=-(len.max(1) as f64)]
+                vec![0.0..=size as f64 - len as f64, -(size as f64)..=-(len.max(1) as f64)]
             }
             Requirement::Label { classes, ignored } => {
                 vec![below(classes), ignored as f64..=ignored as f64]

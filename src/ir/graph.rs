@@ -186,6 +186,16 @@ impl Function {
         self.attributes.text(Attributes::CUSTOM_KERNEL)
     }
 
+    /// Whether it is such a call, and [has no body](Attributes::OPAQUE) to speak of.
+    pub fn is_opaque(&self) -> bool {
+        self.attributes.has_flag(Attributes::OPAQUE)
+    }
+
+    /// If it is such a call on [rows](Attributes::ROW_OPERANDS): how many operands have those, and how many axes make one.
+    pub fn rows(&self) -> Option<[usize; 2]> {
+        Some([self.attributes.get(Attributes::ROW_OPERANDS)?, self.attributes.get(Attributes::ROW_AXES)?])
+    }
+
     /// What reports call it.
     pub fn label(&self) -> &str {
         match self.custom_kernel() {
@@ -344,6 +354,15 @@ impl Graph {
     /// The functions of each op, in order.
     pub fn callees(&self) -> impl Iterator<Item = &Arc<Function>> {
         self.nodes.values().flat_map(|node| node.op.functions())
+    }
+
+    /// The first [opaque](Function::is_opaque) function that an output needs, at any depth.
+    pub fn opaque_callee(&self) -> Option<&Function> {
+        let is_needed = self.needed();
+        let mut callees =
+            self.iter().filter(|&(id, _)| is_needed[id]).flat_map(|(_, node)| node.op.functions());
+        callees
+            .find_map(|callee| if callee.is_opaque() { Some(&**callee) } else { callee.body.opaque_callee() })
     }
 
     /// The devices of each sharding in it or in its callees, without repeats.

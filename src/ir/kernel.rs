@@ -57,6 +57,13 @@ impl Attributes {
     /// The key under which a user's kernel is registered: its name, `#` and a number.
     pub const CUSTOM_KERNEL: &str = "custom_kernel";
 
+    /// A flag of such a kernel: its body only gives the types of its results, and must never run.
+    pub const OPAQUE: &str = "opaque";
+    /// How many of such a kernel's first operands have independent rows along their leading axes, as all of its results then do.
+    pub const ROW_OPERANDS: &str = "row_operands";
+    /// How many of those operands' last axes make one row.
+    pub const ROW_AXES: &str = "row_axes";
+
     pub fn with(mut self, name: &str, value: impl Display) -> Attributes {
         self.0.insert(name.into(), value.to_string());
         self
@@ -83,4 +90,13 @@ impl Attributes {
     pub fn iter(&self) -> impl Iterator<Item = (&String, &String)> {
         self.0.iter()
     }
+}
+
+/// `text` as a string of MLIR, in which backend configs and StableHLO are written.
+pub fn mlir_string(text: &str) -> String {
+    let escaped = |byte: u8| match byte {
+        b' '..=b'~' if byte != b'"' && byte != b'\\' => char::from(byte).to_string(),
+        _ => format!("\\{byte:02X}"),
+    };
+    format!("\"{}\"", String::from_iter(text.bytes().map(escaped)))
 }

@@ -28,7 +28,7 @@ pub use factors::{Factors, Subscripts, greatest_common_divisor};
 pub use graph::{Function, Graph, Id, Node, Op, Operands, PerNode, Readers};
 pub use hash::{Digest, Fingerprint};
 pub use infer::{dilated, infer};
-pub use kernel::{Attributes, Kernel, Settings};
+pub use kernel::{Attributes, Kernel, Settings, mlir_string};
 pub use labels::Labels;
 pub use origin::Origin;
 pub use repeats::Repeats;

@@ -1,14 +1,17 @@
 //! Reads the text form. Values may have any name, and `//` starts a comment.
 
+use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
+use parking_lot::Mutex;
 
 use super::{
     Binary, Collective, Comparison, Conv, Dot, Exchange, Function, Graph, Id, Indexing, Kernel, Numerics, Op,
     Precision, Reduction, Scan, Settings, Unary, Window,
 };
+use super::{Check, Requirement};
 use crate::types::{Axes, DType, MAX_RANK, Number, Sharding, Type};
 
 type Parsed<T> = Result<T, String>;
@@ -182,13 +185,32 @@ impl<'a> Attributes<'a> {
         Ok(Op::Collective(Collective { exchange, ranks: self.list("ranks")?.into() }))
     }
 
+    fn text(&mut self, name: &str) -> Parsed<String> {
+        let quoted = self.0.shift_remove(name).unwrap_or_default();
+        serde_json::from_str(quoted).map_err(|_| format!("`{name}` must be a JSON string"))
+    }
+
+    fn check(&mut self) -> Parsed<Check> {
+        let requirement = match self.one::<String>("requires")?.as_str() {
+            "index" => Requirement::Index { size: self.one("size")? },
+            "signed_index" => Requirement::SignedIndex { size: self.one("size")? },
+            "start" => Requirement::Start { size: self.one("size")?, len: self.one("len")? },
+            "label" => Requirement::Label { classes: self.one("classes")?, ignored: self.one("ignored")? },
+            "up_to" => Requirement::UpTo { noun: interned(self.text("noun")?), most: self.one("most")? },
+            "divisor" => Requirement::Divisor,
+            "mask" => Requirement::Mask,
+            "probability" => Requirement::Probability,
+            "greatest_logit" => Requirement::GreatestLogit,
+            other => return Err(format!("unknown requirement `{other}`")),
+        };
+        Ok(Check { op: interned(self.text("op")?), requirement, site: None })
+    }
+
     /// `ty` is that of the node.
     fn kernel(&mut self, ty: &Type) -> Parsed<Kernel> {
-        let settings = match self.0.shift_remove("config") {
-            Some(quoted) => {
-                Settings::Config(serde_json::from_str(quoted).map_err(|_| "`config` must be a JSON string")?)
-            }
-            None => Settings::Description(self.list("description")?),
+        let settings = match self.0.contains_key("config") {
+            true => Settings::Config(self.text("config")?),
+            false => Settings::Description(self.list("description")?),
         };
         let results = match self.0.shift_remove("results") {
             Some(types) => types.split_terminator(';').map(parse_type).collect::<Parsed<_>>()?,
@@ -216,6 +238,15 @@ impl<'a> Attributes<'a> {
         };
         Ok((0..stride.len()).map(window).collect())
     }
+}
+
+/// A check's words are the library's own, so there are few.
+fn interned(text: String) -> &'static str {
+    static WORDS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut words = WORDS.lock();
+    let word = words.get(text.as_str()).copied().unwrap_or_else(|| text.leak());
+    words.insert(word);
+    word
 }
 
 fn parse_list<T: FromStr>(text: &str) -> Parsed<Vec<T>> {
@@ -287,6 +318,7 @@ fn parse_op(name: &str, with: &mut Attributes, ty: &Type) -> Parsed<Op> {
             numerics: with.numerics()?,
         }),
         "stop_gradient" => Op::StopGradient,
+        "check" => Op::Check(with.check()?),
         "barrier" => Op::Barrier,
         "shard" => Op::Shard(
             Sharding::new(with.list("parts")?.into(), with.list("devices")?)

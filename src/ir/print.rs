@@ -19,6 +19,7 @@ use std::fmt::{self, Display, Formatter};
 
 use indexmap::IndexMap;
 
+use super::{Check, Requirement};
 use super::{Exchange, Function, Graph, Indexing, Kernel, Numerics, Op, Precision, Scan, Settings, Window};
 use crate::types::Number;
 
@@ -120,7 +121,7 @@ fn write_attributes(f: &mut Formatter<'_>, op: &Op, numbers: &Numbers) -> fmt::R
             write_list(f, "parts", sharding.parts().iter())?;
             write_list(f, "devices", sharding.holders().iter())
         }
-        Op::Check(check) => write!(f, " op={}", check.op),
+        Op::Check(check) => write_check(f, check),
         Op::Kernel(kernel) => write_kernel(f, kernel),
         Op::Call(_) | Op::Scan(..) | Op::While(_) | Op::Cond(_) => {
             write_list(f, "function", op.functions().iter().map(|it| format!("@{}", numbers[&**it])))?;
@@ -130,6 +131,27 @@ fn write_attributes(f: &mut Formatter<'_>, op: &Op, numbers: &Numbers) -> fmt::R
         Op::Random(_) | Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => Ok(()),
         Op::Convert(_) | Op::Reshape(_) | Op::StopGradient | Op::Barrier => Ok(()),
     }
+}
+
+/// Its line is left out.
+fn write_check(f: &mut Formatter<'_>, Check { op, requirement, .. }: &Check) -> fmt::Result {
+    write!(f, " op={} requires=", one_word(op))?;
+    match *requirement {
+        Requirement::Index { size } => write!(f, "index size={size}"),
+        Requirement::SignedIndex { size } => write!(f, "signed_index size={size}"),
+        Requirement::Start { size, len } => write!(f, "start size={size} len={len}"),
+        Requirement::Label { classes, ignored } => write!(f, "label classes={classes} ignored={ignored}"),
+        Requirement::UpTo { noun, most } => write!(f, "up_to noun={} most={most}", one_word(noun)),
+        Requirement::Divisor => write!(f, "divisor"),
+        Requirement::Mask => write!(f, "mask"),
+        Requirement::Probability => write!(f, "probability"),
+        Requirement::GreatestLogit => write!(f, "greatest_logit"),
+    }
+}
+
+/// As a JSON string that is one word, and starts no comment.
+fn one_word(text: &str) -> String {
+    serde_json::Value::from(text).to_string().replace(' ', "\\u0020").replace('/', "\\/")
 }
 
 /// The defaults are left out.
@@ -147,11 +169,7 @@ fn write_kernel(f: &mut Formatter<'_>, kernel: &Kernel) -> fmt::Result {
     write!(f, " name={}", kernel.name)?;
     match &kernel.settings {
         Settings::Description(words) => write_list(f, "description", words.iter())?,
-        Settings::Config(text) => {
-            // As a JSON string that is one word, and starts no comment.
-            let quoted = serde_json::Value::from(text.as_str()).to_string();
-            write!(f, " config={}", quoted.replace(' ', "\\u0020").replace('/', "\\/"))?;
-        }
+        Settings::Config(text) => write!(f, " config={}", one_word(text))?,
     }
     if kernel.results.len() != 1 {
         let types = Vec::from_iter(kernel.results.iter().map(|ty| ty.to_string().replace(' ', "")));

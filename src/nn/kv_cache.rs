@@ -22,6 +22,16 @@ impl KvCache {
         KvCache { capacity, len: 0, stored: None, is_kept: None }
     }
 
+    /// One that holds these [`tensors`](KvCache::tensors), for `len` positions.
+    pub(crate) fn holding(capacity: usize, len: usize, tensors: &[Tensor]) -> KvCache {
+        KvCache { capacity, len, stored: tensors.first_chunk().cloned(), is_kept: tensors.get(2).cloned() }
+    }
+
+    /// The keys, the values and any mask, unless it has not been used.
+    pub(crate) fn tensors(&self) -> Vec<Tensor> {
+        self.stored.iter().flatten().chain(&self.is_kept).cloned().collect()
+    }
+
     /// How many positions are stored, which is the position of the next.
     pub fn position(&self) -> usize {
         self.len

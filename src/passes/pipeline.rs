@@ -107,6 +107,7 @@ impl Pipeline<'_> {
     pub fn lower_calls(&mut self, step: &mut Step) -> Vec<Legend> {
         let keeps = |function: &Function| {
             function.dequantizes.is_some()
+                || function.is_opaque()
                 || Routine::named(&function.name).is_some()
                 || is_claimed(function, self.target)
         };

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::BackendKind;
 use super::Shared;
 use super::cache::disk;
 use super::diagnostics::dump::short;
@@ -16,6 +17,7 @@ use crate::passes::pipeline::Pipeline;
 use crate::passes::rewrite::Report;
 use crate::passes::segment::Segment;
 use crate::target::Target;
+use crate::target::kernel::custom;
 use crate::types::{Error, Result};
 
 pub(super) const REFUSAL: &str = "compiles are not allowed";
@@ -75,6 +77,11 @@ impl Shared {
             Devices::AnyOneAsItIs => (segment.graph.clone(), Report::default()),
             _ => self.run_passes(&target, |passes| passes.on_segment(&segment.graph)),
         };
+        if let Some(function) =
+            graph.opaque_callee().filter(|_| self.config.backend != BackendKind::Interpreter)
+        {
+            return Err(Error::Compile(custom::lack_of_code(function)));
+        }
         // On the CPU only a kernel gains by rounding.
         let has_cpu_kernels = target.is_host && !target.kernels.is_empty();
         let target =

@@ -73,11 +73,13 @@ impl Target {
             loses_nan_in_topk: false,
             // AMD's GPUs share the pass that does it.
             misreads_cast_biases: true,
+            lacks_options: false,
         },
         compile_options: |_| Vec::new(),
         kernels: KERNELS,
         widest_unit: kernel::Unit::Avx512,
         precision: MatmulPrecision::F32,
         partitions: false,
+        knows_sizes: true,
     };
 }

@@ -139,7 +139,7 @@ fn of_kernel(target: &Target, Function { body, .. }: &Function) -> u64 {
 
 /// How many of a scan's iterations one turn of XLA's loop runs. They share what a turn costs, and each is compiled.
 pub fn iterations_per_turn(target: &Target, body: &Graph, scan: Scan) -> usize {
-    if body.iter().any(|(_, node)| node.op.is_control_flow()) {
+    if !target.knows_sizes || body.iter().any(|(_, node)| node.op.is_control_flow()) {
         return 1;
     }
     let work_ns = of_graph(target, body).max(target.rates.kernel_ns);

@@ -1,6 +1,7 @@
 //! XLA's CPU backend.
 
 use super::guards::{Guards, Scope};
+use super::kernel::custom;
 use super::kernel::{self, host};
 use super::options::OptionValue::{Number, Switch, Text};
 use super::options::{Compilation, CompileOption};
@@ -13,7 +14,7 @@ const KERNELS: &[Registration] = &[
     Registration::for_primitives(kernel::CONVOLUTION),
     Registration::for_primitives(kernel::FOLD),
     Registration::for_primitives(kernel::SPARSE),
-    Registration::new(kernel::ARGMAX, host::argmax),
+    Registration::new(kernel::CUSTOM, custom::on_cpu),
     Registration::new(kernel::ATTENTION, host::attention),
     Registration::new(kernel::ATTENTION_GRADIENTS, host::attention_gradients),
     Registration::new(kernel::CHOLESKY, host::directly),
@@ -91,12 +92,21 @@ impl Target {
             approximates_division: false,
             loses_nan_in_topk: false,
             misreads_cast_biases: false,
+            lacks_options: false,
         },
         compile_options,
         kernels: &[],
         widest_unit: kernel::Unit::Avx512,
         precision: MatmulPrecision::F32,
         partitions: false,
+        knows_sizes: true,
+    };
+
+    /// For a program that another runtime will compile, for any device.
+    pub const EXPORT: Target = Target {
+        has_slow_topk_op: false,
+        guards: Guards { lacks_options: true, ..Target::CPU.guards },
+        ..Target::CPU
     };
 
     /// For the pinned plugin, what no compile option can say. LLVM would unroll a loop over up to 64 channels before it vectorises

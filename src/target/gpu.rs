@@ -1,5 +1,6 @@
 //! XLA's backend for NVIDIA's GPUs. `docs/performance.md` compares the estimates at these rates with an H100's times.
 
+use super::kernel::custom;
 use super::kernel::{self, cudnn, few_queries, half_products, pivot};
 use super::options::OptionValue::{Number, Switch, Text};
 use super::options::{Compilation, CompileOption, Loops};
@@ -7,6 +8,7 @@ use super::{FusionLimits, Guards, Rates, Registration, Target};
 
 /// The first that accepts a call takes it.
 const KERNELS: &[Registration] = &[
+    Registration::new(kernel::CUSTOM, custom::on_gpu),
     Registration::new(kernel::ATTENTION, few_queries::attention),
     Registration::new(kernel::ATTENTION, cudnn::attention),
     Registration::new(kernel::ATTENTION_GRADIENTS, cudnn::attention_gradients),

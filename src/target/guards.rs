@@ -18,6 +18,8 @@ pub struct Guards {
     pub loses_nan_in_topk: bool,
     /// A product's bias is read as the wrong type, if a cast and a sum follow.
     pub misreads_cast_biases: bool,
+    /// The program is compiled with XLA's default options. A maximum may then skip a NaN, and a half-precision value may go unrounded.
+    pub lacks_options: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

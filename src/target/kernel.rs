@@ -3,10 +3,12 @@
 //! A kernel for primitives takes `f32`s unless they have an [`Encoding`], and addresses them by an offset and strides, counted in
 //! elements. So it reads through transposes, slices and reversals, and writes its result in any order, without a copy.
 
+pub mod arguments;
 mod arrays;
 pub mod attention;
 pub mod call;
 pub mod cudnn;
+pub mod custom;
 pub mod few_queries;
 pub mod half_products;
 pub mod host;
@@ -29,9 +31,8 @@ pub const LOOKUP: &str = "markstep_lookup";
 pub const CONVOLUTION: &str = "markstep_convolution";
 pub const FOLD: &str = "markstep_fold";
 pub const SPARSE: &str = "markstep_sparse";
-/// Stands in for the function of this name: the `i64` position of the first greatest element, or NaN, along the axis that
-/// has `inner_axes` after it.
-pub const ARGMAX: &str = "markstep_argmax";
+/// Stands in for a call of a [`custom`] kernel.
+pub const CUSTOM: &str = "markstep_custom";
 /// Stands in for the function of this name: any value near the mean of each row, which of equal elements is that element.
 pub const PIVOT: &str = "markstep_pivot";
 /// Stand in for the functions of these names, which [`attention`] describes.

@@ -99,6 +99,8 @@ pub struct Target {
     pub precision: MatmulPrecision,
     /// One program can run on several devices, each with its own shards.
     pub partitions: bool,
+    /// If not, lowering must choose the same instructions at any sizes, for an export whose axes vary.
+    pub knows_sizes: bool,
 }
 
 /// What is large enough for a fusion of markstep's own.

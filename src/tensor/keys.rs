@@ -27,7 +27,7 @@ pub fn next_sample_key() -> u64 {
 }
 
 #[track_caller]
-pub(super) fn next_key() -> Tensor {
+pub fn next_key() -> Tensor {
     let is_traced = context::with(|context| context.draws.is_some());
     if !is_traced && context::generator(|generator| generator.exported_key.is_none()) {
         return word(next_sample_key());

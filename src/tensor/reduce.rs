@@ -1,8 +1,10 @@
 //! Reductions.
 
+use super::Kernel;
 use super::operand::Value;
 use super::{Autocast, ReduceAxes, Tensor, composite, lit, one_op};
-use crate::ir::{Attributes, Op, Reduction};
+use crate::backend::cpu::kernels;
+use crate::ir::{Op, Reduction};
 use crate::target::kernel;
 use crate::types::{Axes, DType, Number, Shape};
 
@@ -80,13 +82,11 @@ impl Tensor {
             count => (self.detach().with_axes_last(axes), self.rank() - count),
         };
         let positions = composite!(op, (kind, axis), [x], {
-            if kind == Reduction::Min {
-                return x.first_extreme(kind, axis);
+            if kind == Reduction::Max && axis + 1 == x.rank() {
+                ARGMAX.call(&[x]).remove(0)
+            } else {
+                x.first_extreme(kind, axis)
             }
-            let attributes = Attributes::default().with("inner_axes", x.rank() - axis - 1);
-            let attributes = attributes.with_flag(Attributes::BROADCASTS, true);
-            Tensor::claimable(kernel::ARGMAX, attributes, &[x], |x| vec![x[0].first_extreme(kind, axis)])
-                .remove(0)
         });
         self.finish(positions, axes, keep)
     }
@@ -240,3 +240,13 @@ impl Tensor {
         self.reduced(Reduction::Sum, axes) / lit(self.count(axes))
     }
 }
+
+/// Along the last axis.
+static ARGMAX: Kernel =
+    Kernel::with_body("argmax", |x| vec![x[0].first_extreme(Reduction::Max, x[0].rank() - 1)])
+        .rows(1, 1)
+        .only_if(|x| x[0].dtype == DType::F32 && x[0].numel() >= kernel::MIN_ELEMENTS)
+        .cpu(|x, y| {
+            kernels::argmax(x[0].as_slice(), y[0].as_mut_slice());
+            Ok(())
+        });

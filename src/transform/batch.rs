@@ -87,6 +87,7 @@ impl Batcher {
         let id = match op {
             _ if ty.elements() == 0 && !op.is_collective() => self.empty(op, x, ty),
             Op::Call(function) if broadcasts(function) => self.broadcasting_call(function, x)?[0].id,
+            Op::Call(function) if function.custom_kernel().is_some() => self.custom_call(function, x)?[0].id,
             Op::Call(function) => {
                 let x = self.forced(x, &vec![Routine::named(&function.name).is_some(); x.len()])?;
                 self.push_as_is(Op::Call(self.callee(function, &flags(&x))?), &x, &[])[0].id
@@ -182,10 +183,39 @@ impl Batcher {
         Ok(self.push_as_is(Op::Call(function.with_body(body)), &operands, &all))
     }
 
+    /// A user's kernel takes the batch as more rows if it can, and otherwise runs once for each.
+    fn custom_call(&mut self, function: &Arc<Function>, x: &[Value]) -> Outcome<Vec<Value>> {
+        let all = vec![true; function.body.outputs.len()];
+        if let Some([with_rows, _]) = function.rows()
+            && !flags(&x[with_rows..]).contains(&true)
+        {
+            let x = self.forced(x, &vec![true; with_rows])?;
+            let (body, _) = self.body(function, &flags(&x), &all)?;
+            return Ok(self.push_as_is(Op::Call(function.with_body(body)), &x, &all));
+        }
+        // A scan takes its stacks first.
+        let mut sides = Vec::from_iter(0..x.len());
+        sides.sort_by_key(|&side| !x[side].is_batched);
+        let types = function.body.parameter_types();
+        let mut body = Graph::default();
+        let mut arguments = vec![None; x.len()];
+        for &side in &sides {
+            arguments[side] = Some(body.push_input(types[side].clone()));
+        }
+        body.outputs =
+            body.push_results(Op::Call(function.clone()), &Vec::from_iter(arguments.into_iter().flatten()));
+        body.output_types().iter().try_for_each(|row| row.stacked(self.size).check_limits())?;
+        let stacks = x.iter().filter(|x| x.is_batched).count();
+        let scan = Scan { length: self.size, carries: 0, stacks, reverse: false };
+        let operands = Vec::from_iter(sides.iter().map(|&side| x[side]));
+        Ok(self.push_as_is(Op::Scan(Function::new("rows", body, None)?, scan), &operands, &all))
+    }
+
     fn tuple(&mut self, op: &Op, x: &[Value]) -> Outcome<Vec<Value>> {
         match op {
             _ if !flags(x).contains(&true) => Ok(self.push_as_is(op.clone(), x, &[])),
             Op::Call(function) if broadcasts(function) => self.broadcasting_call(function, x),
+            Op::Call(function) if function.custom_kernel().is_some() => self.custom_call(function, x),
             Op::Scan(body, scan) => self.scan(body, *scan, x),
             Op::While(functions) => self.repeat(functions, x),
             Op::Cond(branches) if x[0].is_batched => self.both_branches(branches, x[0].id, &x[1..]),

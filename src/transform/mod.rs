@@ -12,7 +12,7 @@ mod rows;
 mod sum_rows;
 
 pub use batch::batch;
-pub use checks::{Legend, bad_element, lower_checks, spoil_results_of_bad_data};
+pub use checks::{Legend, bad_element, lower_checks, spoil_results_of_bad_data, without_checks};
 pub use ending::deciding_inputs;
 pub use expand::expand_macros;
 pub use inline::inline;

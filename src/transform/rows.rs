@@ -30,6 +30,9 @@ fn find(graph: &Graph, known: &[(Id, Option<usize>)], is_strict: bool) -> Option
     loop {
         let before = axes.clone();
         for (id, node) in graph.iter().rev().chain(graph.iter()) {
+            if node.op.functions().iter().any(|function| function.is_opaque()) {
+                return None;
+            }
             if let Op::Call(function) = &node.op
                 && !node.op.is_tuple()
             {

@@ -23,6 +23,7 @@ const ROWS: &[&[&str]] = &[
     &["fft", "linalg", "nn"],
     &["optim"],
     &["checkpoint", "parallel"],
+    &["export", "kernel"],
     &["internals", "lib"],
 ];
 

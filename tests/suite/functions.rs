@@ -200,9 +200,9 @@ fn a_call_that_a_kernel_claims_keeps_to_the_parameter_limit() {
     body.outputs =
         Vec::from_iter(terms.into_iter().reduce(|a, b| body.push(Op::Binary(Binary::Sub), &[a, b])));
     let operands = Vec::from_iter((0..20).map(|_| graph.push_input(ty.clone())));
-    let call = Op::Call(Function::new("markstep_argmax", body, None).unwrap());
+    let call = Op::Call(Function::new("markstep_cholesky", body, None).unwrap());
     graph.outputs = vec![graph.push(call, &operands)];
     let segments = crate::support::properties::cut(step_of(&graph), 8).segments;
     assert!(segments.iter().all(|segment| segment.graph.parameter_count() <= 8));
-    assert!(segments.iter().any(|segment| segment.graph.to_string().contains("markstep_argmax")));
+    assert!(segments.iter().any(|segment| segment.graph.to_string().contains("markstep_cholesky")));
 }

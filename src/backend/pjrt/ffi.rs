@@ -2,7 +2,8 @@
 //!
 //! The interface still changes between releases, so it is used only with the pinned plugin.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::borrow::Cow;
+use std::ffi::{CString, c_char, c_int};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -89,7 +90,7 @@ pub trait Handler {
     ///
     /// # Safety
     /// The frame must be that of a custom call which markstep lowered with this name.
-    unsafe fn call(frame: &Frame) -> Result<(), &'static CStr>;
+    unsafe fn call(frame: &Frame) -> Result<(), Cow<'static, str>>;
 }
 
 pub fn register<H: Handler>(api: &Api) -> Result<(), Failure> {
@@ -103,6 +104,7 @@ pub fn register<H: Handler>(api: &Api) -> Result<(), Failure> {
                 }
                 None => {
                     if let Err(message) = H::call(frame) {
+                        let message = CString::new(message.replace('\0', " ")).unwrap_or_default();
                         let mut error = Struct::<_, 0>::new(NewError(message.as_ptr(), INTERNAL));
                         return (*frame.api.add(CREATE_ERROR))((&raw mut error).cast());
                     }

@@ -1,12 +1,14 @@
 //! The custom calls of [`target::kernel`](crate::target::kernel), each unpacked and passed on.
 
-use std::ffi::CStr;
+use std::borrow::Cow;
 
 use super::api::{Api, Failure};
 use super::ffi::{Array, Frame, Handler, register};
 use crate::backend::cpu::kernels::{self, Address, Available, Matrices, Real, Rows, bounds};
 use crate::target::Routine;
+use crate::target::kernel::arguments::{Input, Output};
 use crate::target::kernel::attention::{Operands, Options};
+use crate::target::kernel::custom;
 use crate::target::kernel::{self, Decoding, Encoding};
 use crate::types::DType;
 
@@ -16,7 +18,7 @@ pub fn register_all(api: &Api) -> Result<(), Failure> {
         register::<Convolution>,
         register::<Fold>,
         register::<Sparse>,
-        register::<Argmax>,
+        register::<Custom>,
         register::<Linear>,
         register::<Lookup>,
         register::<Attention>,
@@ -31,7 +33,7 @@ pub fn register_all(api: &Api) -> Result<(), Failure> {
     kernels.iter().try_for_each(|register| register(api))
 }
 
-type Outcome = Result<(), &'static CStr>;
+type Outcome = Result<(), Cow<'static, str>>;
 
 /// A kernel's description, and then its operands and its result. A lone operand is given twice.
 fn unpack(frame: &Frame) -> (&[u8], [&Array; 3]) {
@@ -42,7 +44,8 @@ fn unpack(frame: &Frame) -> (&[u8], [&Array; 3]) {
     (bytemuck::cast_slice(unsafe { description.as_slice::<i64>() }), arrays)
 }
 
-const OUT_OF_BOUNDS: &CStr = c"a kernel would reach outside its arrays, which is a bug in markstep";
+const OUT_OF_BOUNDS: Cow<str> =
+    Cow::Borrowed("a kernel would reach outside its arrays, which is a bug in markstep");
 
 fn require(fits: bool) -> Outcome {
     if fits { Ok(()) } else { Err(OUT_OF_BOUNDS) }
@@ -73,7 +76,7 @@ fn encoded(
     decoding: &Decoding,
     array: &Array,
     stride: usize,
-) -> Result<(Available, Rows, usize), &'static CStr> {
+) -> Result<(Available, Rows, usize), Cow<'static, str>> {
     let encoding = Encoding::all().nth(decoding.encoding).ok_or(OUT_OF_BOUNDS)?;
     let ((len, bytes), start) = (encoding.block(), array.data.cast_const());
     let rows = Rows { start, encoding, stride: stride as isize };
@@ -239,18 +242,31 @@ impl Handler for Sparse {
     }
 }
 
-struct Argmax;
+struct Custom;
 
-impl Handler for Argmax {
-    const NAME: &str = kernel::ARGMAX;
+impl Handler for Custom {
+    const NAME: &str = kernel::CUSTOM;
 
     unsafe fn call(frame: &Frame) -> Outcome {
-        let (_, [x, _, result]) = unpack(frame);
-        let (len, rows) = (x.floats(), result.elements());
-        require(len > 0 && len.is_multiple_of(rows) && result.bytes().len() == rows * size_of::<i64>())?;
-        // SAFETY: `x` is `f32`, and XLA gives the result aligned memory of its own.
-        unsafe { kernels::argmax(x.as_slice(), bytemuck::cast_slice_mut(&mut *result.bytes())) };
-        Ok(())
+        let (description, _) = unpack(frame);
+        let (code, shapes) =
+            custom::read_description(bytemuck::cast_slice(description)).ok_or(OUT_OF_BOUNDS)?;
+        let mut inputs = Vec::with_capacity(shapes.len());
+        for (array, shape) in frame.arguments().skip(1).zip(shapes) {
+            require(array.elements() == shape.iter().product::<usize>())?;
+            // SAFETY: no operand is written to meanwhile.
+            inputs.push(Input { dtype: array.dtype(), shape, bytes: unsafe { &*array.bytes() } });
+        }
+        let mut outputs = Vec::with_capacity(frame.results().len());
+        for array in frame.results() {
+            // SAFETY: XLA gives each result memory of its own.
+            outputs.push(Output {
+                dtype: array.dtype(),
+                shape: array.shape(),
+                bytes: unsafe { &mut *array.bytes() },
+            });
+        }
+        code.run_on_cpu(&inputs, &mut outputs).map_err(Cow::Owned)
     }
 }
 

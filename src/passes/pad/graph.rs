@@ -132,6 +132,19 @@ impl Walk<'_> {
 /// Whether the op is a call that gives the right results if its operands' padding is zeros. Fails for one that cannot be padded.
 fn takes_zeros(op: &Op, operands: &[Array]) -> Result<bool, String> {
     let Op::Call(function) = op else { return Ok(false) };
+    if function.custom_kernel().is_some() {
+        let [with_rows, row_axes] = function.rows().unwrap_or_default();
+        let (with_rows, shared) = operands.split_at(with_rows);
+        let own_axes = with_rows.iter().flat_map(|x| x.extents.iter().rev().take(row_axes));
+        let is_exact = !own_axes.chain(shared.iter().flat_map(|x| &x.extents)).any(|it| it.varies());
+        if !is_exact && function.is_opaque() {
+            return Err(format!(
+                "the kernel `{}` has no body, so only its rows may vary in number",
+                function.label()
+            ));
+        }
+        return Ok(is_exact);
+    }
     let Some(routine) = Routine::named(&function.name) else {
         return Ok(function.attributes.has_flag(Attributes::IGNORES_ZERO_PADDING));
     };

@@ -38,16 +38,6 @@ pub fn directly(call: &Call, target: &Target) -> Option<Graph> {
     Some(graph)
 }
 
-/// Over the last axis of `f32`s.
-pub fn argmax(call: &Call, target: &Target) -> Option<Graph> {
-    let x = call.operand_types().into_iter().next()?;
-    let inner_axes = call.function.attributes.get("inner_axes").unwrap_or(0);
-    if x.dtype != DType::F32 || inner_axes > 0 || x.elements() < MIN_ELEMENTS {
-        return None;
-    }
-    directly(call, target)
-}
-
 /// The kernel reads keys, values and a mask in half precision too, and gives `f32`s.
 pub fn attention(call: &Call, target: &Target) -> Option<Graph> {
     let (mut graph, options, operands) = attention_operands(call, 0)?;

@@ -93,14 +93,14 @@ impl Reports {
     }
 }
 
-/// For a program that another runtime will run, which has no way to report. If a check fails, every result is NaN, or the least
+/// For a program that another runtime will run, which has no way to report. If a check fails, each of its first `count` results is NaN, or the least
 /// value of a signed dtype, or the greatest of another.
-pub fn spoil_results_of_bad_data(graph: &Graph) -> Graph {
+pub fn spoil_results_of_bad_data(graph: &Graph, count: usize) -> Graph {
     let Lowered { graph: mut new, .. } = lower_checks(graph);
     for report in new.outputs.split_off(graph.outputs.len()) {
         let worst = new.push(Op::Reduce(Reduction::Max, Axes::all(1)), &[report]);
         let has_passed = has_passed(&mut new, worst);
-        for position in 0..new.outputs.len() {
+        for position in 0..count {
             let result = new.outputs[position];
             let ty = new[result].ty.clone();
             let spoilt = match ty.dtype.bounds() {
@@ -115,4 +115,17 @@ pub fn spoil_results_of_bad_data(graph: &Graph) -> Graph {
         }
     }
     new
+}
+
+/// The graph as it is for good data.
+pub fn without_checks(graph: &Graph) -> Graph {
+    graph.map_nodes(|new, id, renamed| {
+        let mut node = graph[id].clone();
+        match &node.op {
+            Op::Check(_) => return renamed[node.operands[0]],
+            op if op.has_checks() => node.op = op.map_functions(|it| it.with_body(without_checks(&it.body))),
+            _ => {}
+        }
+        new.push_renamed(&node, renamed)
+    })
 }
