@@ -31,6 +31,9 @@ struct Options {
     /// Take the step under `jit_mut`.
     #[arg(long)]
     jit: bool,
+    /// Print a profile of one step, between two timings of the step.
+    #[arg(long)]
+    profile: bool,
     /// How long to time for.
     #[arg(long, default_value_t = 5.0)]
     seconds: f64,
@@ -55,6 +58,19 @@ fn time_steps(workload: &mut dyn Timed, budget_s: f64, is_changing: bool) -> Res
     }
     samples.sort_by(f64::total_cmp);
     Ok(samples)
+}
+
+fn compare_with_profile(workload: &mut dyn Timed, seconds: f64) -> Result<()> {
+    let mut samples = time_steps(workload, seconds / 2.0, false)?;
+    let (loss, profile) = markstep::profile(|| workload.step())?;
+    loss?;
+    samples.extend(time_steps(workload, seconds / 2.0, false)?);
+    samples.sort_by(f64::total_cmp);
+    let step_s = samples[samples.len() / 2];
+    let lines_s: f64 = profile.lines.iter().map(|line| line.total().as_secs_f64()).sum();
+    println!("{profile}");
+    println!("a step takes {:.2} ms, and the lines add up to {:.2} of that", step_s * 1e3, lines_s / step_s);
+    Ok(())
 }
 
 fn peak_mb() -> Result<u64> {
@@ -82,6 +98,9 @@ fn measure(options: &Options, mut workload: Box<dyn Timed>, runtime: &Runtime) -
         let compiles = runtime.metrics().compiles;
         workload.step()?;
         last_compile = if runtime.metrics().compiles > compiles { step } else { last_compile };
+    }
+    if options.profile {
+        return compare_with_profile(&mut *workload, options.seconds);
     }
     let warm = runtime.metrics();
     let mut report = || {

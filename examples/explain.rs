@@ -1,4 +1,4 @@
-//! Shows what the compiler did: why steps were new, the counters, dumps, a picture and a timeline.
+//! Shows what the compiler did: why steps were new, the counters, a profile, dumps, a picture and a timeline.
 //!
 //! It writes to the folder given as its argument, or else to `target/explain`.
 
@@ -38,10 +38,13 @@ fn main() -> Result<()> {
     };
     train(12)?;
     assert_no_recompile(|| train(12))?;
+    let (outcome, profile) = markstep::profile(|| train(12))?;
+    outcome?;
     train(13)?;
 
     runtime.recompiles().iter().for_each(|recompile| println!("{recompile}\n"));
     println!("{}\n", runtime.metrics());
+    println!("{profile}\n");
     println!("{} holds:", folder.display());
     println!("  *.step.dot     each new step, to draw with `dot -Tsvg`");
     println!("  *.ir           each step, and each segment before and after rewriting");

@@ -10,7 +10,7 @@ pub use remote::{Traffic, TrafficLog, remote_runtime};
 
 use crate::backend::dry_run::compiler::Unoptimized;
 use crate::backend::{Argument, Backend, Interpreter, Pjrt, Program};
-pub use crate::hlo::{lower, lower_for};
+pub use crate::hlo::{lower, lower_for, without_metadata};
 pub use crate::interpret::evaluate as interpret;
 pub use crate::ir::*;
 use crate::parallel::Mesh;

@@ -122,3 +122,11 @@ struct TutorialPage;
 #[cfg(all(doctest, feature = "internals"))]
 #[doc = include_str!("../docs/gpu.md")]
 struct GpuPage;
+
+#[cfg(all(doctest, feature = "internals"))]
+#[doc = include_str!("../docs/debugging.md")]
+struct DebuggingPage;
+
+#[cfg(all(doctest, feature = "internals"))]
+#[doc = include_str!("../docs/export.md")]
+struct ExportPage;

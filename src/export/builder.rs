@@ -12,7 +12,7 @@ use super::template::{self, Substitution};
 use crate::module::Module;
 use crate::nn::KvCache;
 use crate::tensor::Tensor;
-use crate::trace;
+use crate::trace::{self, context};
 use crate::types::{Error, MAX_ELEMENTS, Result};
 
 /// Each triples the number of times that the function is recorded.
@@ -182,6 +182,9 @@ impl<'a, M: Module + Clone> Export<'a, M> {
             let is_used = self.inputs.iter().any(|(input, _)| input.axes.contains(&number));
             assert!(is_used, "export: no input has the axis `{name}`");
         }
+        // What the thread has traced may suit its own sizes alone.
+        let _own_kinds = context::scoped(|context| &mut context.kinds, Default::default());
+        let _varying = context::scoped(|context| &mut context.sizes_vary, !self.axes.is_empty());
         let samples = self.samples();
         let mut recordings = Vec::new();
         for point in &samples.points {

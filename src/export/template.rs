@@ -100,9 +100,13 @@ pub fn fit(
 ) -> Result<Vec<Substitution>, String> {
     let all = Vec::from_iter(graphs.iter().map(|graph| slots(graph)));
     let other_ops = |sample: usize| {
-        let mut pairs = graphs[0].iter().zip(graphs[sample].iter()).map(|((_, a), (_, b))| (a, b));
-        let first = pairs.find(|(a, b)| a.op.name() != b.op.name() || a.operands != b.operands);
-        let place = place(first.and_then(|(node, _)| node.origin));
+        let pairs = graphs[0].iter().zip(graphs[sample].iter());
+        let shared = pairs
+            .take_while(|((_, a), (_, b))| a.op.name() == b.op.name() && a.operands == b.operands)
+            .count();
+        let mut own_nodes =
+            [graphs[0], graphs[sample]].into_iter().flat_map(|graph| graph.iter().skip(shared));
+        let place = place(own_nodes.find_map(|(_, node)| node.origin));
         format!(
             "it records other ops{place} for the sizes {:?} than for {:?}",
             samples.points[sample], samples.points[0]

@@ -214,8 +214,7 @@ pub fn cond<R: Module>(predicate: &Tensor, if_true: impl Fn() -> R, if_false: im
     require_flag("cond", predicate);
     let outer = Attribution::current();
     let _site = trace::attribute_to_caller();
-    // The second branch takes the dtypes of the first, and the first those of `like`. Each gives zeros for the other's `known` effects,
-    // which are then off.
+    // The second branch takes the dtypes of the first, and the first those of `like`. Each gives zeros for the other's `known` effects.
     let record = |like: Option<&R>, known: &[Effects]| {
         let mut both: Vec<R> = Vec::new();
         let mut effects = Vec::new();
@@ -244,8 +243,10 @@ pub fn cond<R: Module>(predicate: &Tensor, if_true: impl Fn() -> R, if_false: im
     }
     require_same("cond: the branches must give the same", &both[0], &both[1]);
     let mut results = checked(results);
-    let effects = Effects(effects.into_iter().flat_map(|effects| effects.0).collect());
-    effects.with_last_of(&mut results).emit();
+    let if_false = effects.remove(1).with_last_of(&mut results);
+    let if_true = effects.remove(0).with_last_of(&mut results);
+    if_true.only_if(|| predicate.reshaped(&[])).emit();
+    if_false.only_if(|| !predicate.reshaped(&[])).emit();
     replaced(both.swap_remove(0), results)
 }
 

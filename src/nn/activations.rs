@@ -26,7 +26,7 @@ static PROBES: AtomicUsize = AtomicUsize::new(0);
 /// let mut model = vec![TransformerEncoderLayer::new(8, 2, 16)];
 /// let x = Tensor::randn([1, 5, 8]);
 /// let probe = Probe::attach(&model);
-/// value_and_grad(&mut model, |model| model[0].forward(&x, &Attention::new()).square().sum(..));
+/// _ = value_and_grad(&mut model, |model| model[0].forward(&x, &Attention::new()).square().sum(..));
 /// let seen = probe.finish();
 /// assert_eq!(seen["0.linear1"].shape(), [1, 5, 16]);
 /// assert_eq!(seen["0.self_attn.attention_weights"].shape(), [1, 2, 5, 5]);

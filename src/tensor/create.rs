@@ -166,6 +166,9 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn repeating(bits: u64, ty: Type) -> Tensor {
+        if trace::context::with(|context| context.recorder.fills_are_ops) {
+            return Tensor::apply(Op::Constant(bits, ty), &[]);
+        }
         Tensor::plain(trace::filled(bits, ty))
     }
 }

@@ -11,8 +11,10 @@ use crate::types::{DType, Shape, Site, Type};
 
 #[derive(Clone)]
 pub(crate) enum Effect {
-    /// It is printed, or raised as an error, if `is_on`.
-    Message { message: Rc<Message>, is_on: Tensor, shown: Tensor },
+    /// It is printed, or raised as an error.
+    Message { message: Rc<Message>, shown: Tensor },
+    /// Those that happen only if a `bool` is true. If a branch was not taken, their tensors are zeros.
+    Conditional { is_on: Tensor, effects: Effects },
     /// The function is given the tensor as soon as that is outside all bodies.
     Handover(Receiver, Tensor),
     /// Those of the iterations of a scan, or of the rows of a batch. Their tensors have one more first axis.
@@ -46,8 +48,8 @@ pub(crate) struct Effects(pub Vec<Effect>);
 impl Effect {
     pub fn tensor_count(&self) -> usize {
         match self {
-            Effect::Message { .. } => 2,
-            Effect::Handover(..) => 1,
+            Effect::Message { .. } | Effect::Handover(..) => 1,
+            Effect::Conditional { effects, .. } => 1 + effects.tensor_count(),
             Effect::Repeated { effects, .. } => effects.tensor_count(),
             Effect::Logged { effects, .. } => 2 + effects.tensor_count(),
         }
@@ -86,8 +88,11 @@ impl Effects {
     fn visit(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) {
         for effect in &mut self.0 {
             match effect {
-                Effect::Message { is_on, shown, .. } => [is_on, shown].into_iter().for_each(&mut *visitor),
-                Effect::Handover(_, tensor) => visitor(tensor),
+                Effect::Message { shown: tensor, .. } | Effect::Handover(_, tensor) => visitor(tensor),
+                Effect::Conditional { is_on, effects } => {
+                    visitor(is_on);
+                    effects.visit(visitor);
+                }
                 Effect::Repeated { effects, .. } => effects.visit(visitor),
                 Effect::Logged { count, iterations, effects } => {
                     [count, iterations].into_iter().for_each(&mut *visitor);
@@ -97,13 +102,22 @@ impl Effects {
         }
     }
 
+    /// As those of a branch. It has none if this has none.
+    pub fn only_if(self, is_on: impl FnOnce() -> Tensor) -> Effects {
+        if self.is_empty() {
+            self
+        } else {
+            Effects(vec![Effect::Conditional { is_on: is_on(), effects: self }])
+        }
+    }
+
     /// Leaves only messages.
     pub fn take_handovers(&mut self) -> Vec<(Receiver, Tensor)> {
         let mut handovers = Vec::new();
         for mut effect in std::mem::take(&mut self.0) {
             match &mut effect {
                 Effect::Handover(receiver, tensor) => handovers.push((receiver.clone(), tensor.clone())),
-                Effect::Repeated { effects, .. } => {
+                Effect::Conditional { effects, .. } | Effect::Repeated { effects, .. } => {
                     handovers.extend(effects.take_handovers());
                     if !effects.is_empty() {
                         self.0.push(effect);
@@ -120,7 +134,10 @@ impl Effects {
         let mut any = Tensor::constant(0.0, Type::scalar(DType::Bool));
         for effect in &self.0 {
             match effect {
-                Effect::Message { message, is_on, .. } if counts(message) => any = any | is_on.any(..),
+                Effect::Message { message, .. } if counts(message) => return any.filled(1.0),
+                Effect::Conditional { is_on, effects } => {
+                    any = any | (is_on.any(..) & effects.any_message(counts))
+                }
                 Effect::Repeated { effects, .. } | Effect::Logged { effects, .. } => {
                     any = any | effects.any_message(counts);
                 }

@@ -2,11 +2,12 @@
 
 use std::hash::{Hash, Hasher};
 
-use super::{Tensor, Traced, require};
+use super::{Tensor, Traced, keys, require};
 use crate::ir::Attributes;
 use crate::target::kernel::CUSTOM;
 use crate::target::kernel::arguments::{ArrayType, Input, Output, Ptx};
 use crate::target::kernel::custom::{self, Code, MISSING_GRADIENT};
+use crate::trace::context;
 use crate::transform::without_checks;
 use crate::types::Type;
 
@@ -98,7 +99,7 @@ impl Kernel {
     }
 
     /// Its gradient, in place of the body's. `rule` is given the gradients of the results, the results and the operands. It returns
-    /// the gradients of as many of the first operands as have one, and may call other kernels.
+    /// the gradients of as many of the first operands as have one, and may call kernels, this one too.
     pub const fn gradient(mut self, rule: fn(&[Tensor], &[Tensor], &[Tensor]) -> Vec<Tensor>) -> Kernel {
         self.gradient = Some(rule);
         self
@@ -135,7 +136,12 @@ impl Kernel {
                 require!(fits, [first, operand], "{name}: needs the same leading axes before rows of {axes}");
             }
         }
-        Tensor::composite_of_lists(name, Address(self), operands, |Address(kernel), x| kernel.record(x))
+        // A rule may call its own kernel, and is followed only so deep.
+        let depth = context::with(|context| context.recorder.rule_depth);
+        Tensor::composite_of_lists(name, (Address(self), depth), operands, |(Address(kernel), depth), x| {
+            let _depth = context::scoped(|context| &mut context.recorder.rule_depth, depth);
+            kernel.record(x)
+        })
     }
 
     fn record(&'static self, x: &[Tensor]) -> Vec<Tensor> {
@@ -164,7 +170,7 @@ impl Kernel {
     fn gradients(&self, gradients: &[Tensor], results: &[Tensor], x: &[Tensor]) -> Vec<Option<Tensor>> {
         let name = self.code.name;
         let given = match self.gradient {
-            Some(rule) => rule(gradients, results, x),
+            Some(rule) => self.self_contained(|| rule(gradients, results, x)),
             // No device has code for this, so a step that needs it says so.
             None => {
                 let attributes = Attributes::default()
@@ -182,6 +188,18 @@ impl Kernel {
         (0..x.len()).map(|side| given.get(side).cloned()).collect()
     }
 
+    /// Records a body or a rule, which can capture nothing. A loop is handed the random stream even if it draws nothing.
+    fn self_contained(&self, code: impl FnOnce() -> Vec<Tensor>) -> Vec<Tensor> {
+        let _fills = context::scoped(|context| &mut context.recorder.fills_are_ops, true);
+        let (results, draws) = keys::drawing_from(&[keys::word(0), keys::word(0)], code);
+        assert!(
+            draws == 0,
+            "{}: a kernel cannot draw random numbers; pass them as an operand",
+            self.code.name
+        );
+        results
+    }
+
     fn claimable(&'static self, x: &[Tensor]) -> Vec<Tensor> {
         let name = self.code.name;
         let mut attributes =
@@ -191,7 +209,9 @@ impl Kernel {
         }
         let results = match self.definition {
             Definition::Body(body) => {
-                let traced = Traced::of("", &Vec::from_iter(x.iter().map(Tensor::ty)), body);
+                let traced = Traced::of("", &Vec::from_iter(x.iter().map(Tensor::ty)), |x| {
+                    self.self_contained(|| body(x))
+                });
                 assert!(
                     traced.captured.is_empty(),
                     "{name}: a kernel's body can use no data but its operands"

@@ -88,7 +88,9 @@ impl<T: Borrow<Tensor>> Sum<T> for Tensor {
     fn sum<I: Iterator<Item = T>>(mut terms: I) -> Tensor {
         let Some(first) = terms.next() else { return Tensor::zeros(()) };
         let mut total = first.borrow().clone();
+        let site = total.handle.site();
         for term in terms {
+            let _site = crate::trace::attribute_to_line(site);
             total = binary(Binary::Add, Value::Tensor(&total), Value::Tensor(term.borrow()));
         }
         total

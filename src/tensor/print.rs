@@ -9,7 +9,7 @@ use super::display::{self, Values};
 use super::effect::{Effect, Effects, Message, Repetition};
 use super::{Tensor, require, without_autocast};
 use crate::trace::{self, context};
-use crate::types::{DType, Error, Literal, Number, Result, Type, position_at};
+use crate::types::{DType, Error, Literal, Number, Result, position_at};
 
 impl Tensor {
     /// Prints `label` and the values on stdout, once they have been computed. Unlike `println!`, it neither cuts the step nor waits
@@ -31,8 +31,7 @@ impl Tensor {
     pub fn print(&self, label: impl Display) {
         let _site = trace::attribute_to_caller();
         let _own_dtypes = without_autocast();
-        let is_on = Tensor::constant(1.0, Type::scalar(DType::Bool));
-        self.emit_message(label.to_string(), false, is_on, display::shown_part(&self.detach().storable()));
+        self.message(label.to_string(), false, display::shown_part(&self.detach().storable())).emit();
     }
 
     /// Requires every element to be true, without cutting the step or waiting for it. It works wherever [`print`](Tensor::print) does.
@@ -54,14 +53,14 @@ impl Tensor {
         let _site = trace::attribute_to_caller();
         if self.numel() > 0 {
             let first_false = self.reshape(-1).cast(DType::U8).argmin(0);
-            self.emit_message(message.to_string(), true, !self.all(..), first_false);
+            self.message(message.to_string(), true, first_false).only_if(|| !self.all(..)).emit();
         }
     }
 
     #[track_caller]
-    fn emit_message(&self, text: String, is_assertion: bool, is_on: Tensor, shown: Tensor) {
+    fn message(&self, text: String, is_assertion: bool, shown: Tensor) -> Effects {
         let message = Message { site: Location::caller(), text, is_assertion, shape: self.shape().into() };
-        Effect::Message { message: Rc::new(message), is_on, shown }.emit();
+        Effects(vec![Effect::Message { message: Rc::new(message), shown }])
     }
 }
 
@@ -125,9 +124,9 @@ impl Effects {
                 Effect::Message { message, .. } if !message.is_assertion => {
                     println!("[{}] {} = <{error}>", message.site, message.text);
                 }
-                Effect::Repeated { effects, .. } | Effect::Logged { effects, .. } => {
-                    effects.print_failure(error)
-                }
+                Effect::Conditional { effects, .. }
+                | Effect::Repeated { effects, .. }
+                | Effect::Logged { effects, .. } => effects.print_failure(error),
                 Effect::Message { .. } | Effect::Handover(..) => {}
             }
         }
@@ -148,10 +147,11 @@ impl Reader {
             let own;
             (own, values) = values.split_at(effect.tensor_count());
             match effect {
-                Effect::Message { message, .. } if own[0].number(row).as_int() != 0 => {
-                    self.show(message, &own[1], row)
+                Effect::Message { message, .. } => self.show(message, &own[0], row),
+                Effect::Conditional { effects, .. } if own[0].number(row).as_int() != 0 => {
+                    self.read(effects, &own[1..], row)
                 }
-                Effect::Message { .. } | Effect::Handover(..) => {}
+                Effect::Conditional { .. } | Effect::Handover(..) => {}
                 &Effect::Repeated { repetition, length, ref effects } => {
                     for turn in 0..length {
                         let index =

@@ -3,6 +3,7 @@
 use super::{ReduceAxes, Tensor, composite, lit};
 use crate::ir::{Attributes, Reduction};
 use crate::target::kernel;
+use crate::trace::context;
 use crate::types::{Axes, Type};
 
 /// A pivot is the mean of at least one element in this many. Its squared distance from the whole mean is then at
@@ -78,7 +79,10 @@ impl Tensor {
     fn mean_of_sample(&self, axes: Axes) -> Tensor {
         let longest = axes.iter().min_by_key(|&axis| std::cmp::Reverse(self.shape()[axis]));
         let longest = longest.expect("there are axes");
-        let sample = self.sliced(longest, 0, self.shape()[longest].div_ceil(SAMPLE_RATIO), 1);
+        let sample = match context::with(|context| context.sizes_vary) {
+            true => self.clone(),
+            false => self.sliced(longest, 0, self.shape()[longest].div_ceil(SAMPLE_RATIO), 1),
+        };
         let kept = axes.complement(self.rank()).sizes(self.shape());
         let first = axes.iter().fold(self.clone(), |x, axis| x.sliced(axis, 0, 1, 1)).reshaped(&kept);
         (&sample - first.spread(axes, sample.shape())).averaged(axes) + first

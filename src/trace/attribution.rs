@@ -7,6 +7,7 @@ use std::panic::Location;
 use super::context::{self, Scope};
 use super::recorder::Attribution;
 use crate::ir::Origin;
+use crate::types::Site;
 
 fn scoped(attribution: Attribution) -> Scope<Attribution> {
     context::scoped(|context| &mut context.recorder.attribution, attribution)
@@ -27,8 +28,13 @@ impl Attribution {
 /// Until the result is dropped, whatever this thread records is the caller's, unless it is some outer caller's already.
 #[track_caller]
 pub fn attribute_to_caller() -> Scope<Attribution> {
+    attribute_to_line(Location::caller())
+}
+
+/// As [`attribute_to_caller`], for a function that the standard library calls.
+pub fn attribute_to_line(site: Site) -> Scope<Attribution> {
     let outer = Attribution::current();
-    scoped(Attribution { site: outer.site.or(Some(Location::caller())), ..outer })
+    scoped(Attribution { site: outer.site.or(Some(site)), ..outer })
 }
 
 /// Likewise, each op is that of its own line, as in a closure of the user's.

@@ -41,6 +41,8 @@ pub struct Context {
     pub draws: Option<Draws>,
     /// The half-precision dtype of the innermost `autocast`.
     pub autocast: Option<DType>,
+    /// While an export records a function whose ops must be the same at any sizes.
+    pub sizes_vary: bool,
     pub kinds: Kinds,
     pub recorder: Recorder,
     pub(super) collectives: Collectives,

@@ -43,7 +43,7 @@ mod stored;
 mod to_step;
 mod undo;
 
-pub use attribution::{attribute_to, attribute_to_caller, attribute_to_own_lines};
+pub use attribution::{attribute_to, attribute_to_caller, attribute_to_line, attribute_to_own_lines};
 pub use capture::{Captured, capture};
 pub use current::{checks_nan, is_dry_run};
 pub use evaluate::{only as evaluate_only, read, wait};

@@ -48,6 +48,8 @@ pub struct Recorder {
     /// Less than the clock of whatever is recorded next, and no less than that of anything so far.
     pub clock: u64,
     pub(super) attribution: Attribution,
+    /// In the code of a kernel, which can capture no data, `zeros` and its kin are ops.
+    pub fills_are_ops: bool,
     pub(super) has_warned: bool,
     /// In recorded order.
     pending: Vec<PendingNode>,

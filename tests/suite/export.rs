@@ -1,5 +1,8 @@
 //! Exported programs, run from their bytes alone on the CPU plugin.
 
+mod axes;
+mod jax;
+
 use markstep::internals::{DTYPES, Literal, run_hlo};
 use markstep::parallel::{ReduceOp, spawn};
 use markstep::prelude::*;

@@ -407,7 +407,7 @@ fn a_call_is_claimed_only_by_a_target_that_offers_its_kernel() {
         assert_eq!(graph.callees().count(), 0);
         graph
             .iter()
-            .filter(|(_, node)| matches!(&node.op, Op::Kernel(it) if it.name.contains("argmax")))
+            .filter(|(_, node)| matches!(&node.op, Op::Kernel(it) if it.name == "markstep_custom"))
             .count()
     };
     let (cpu, x) = (Target::CPU.with_kernels(), || Tensor::zeros([30, 30]));

@@ -12,6 +12,8 @@ mod caching;
 mod checkpoints;
 mod collectives;
 mod control_flow;
+mod custom_kernels;
+mod debugging;
 mod derive;
 mod devices;
 mod disk_cache;

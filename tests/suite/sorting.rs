@@ -103,7 +103,7 @@ fn a_gpu_finds_an_extreme_in_one_reduction() {
 #[test]
 fn topk_sorts_no_more_than_it_gives() {
     let graph = recorded(&awkward(DType::BF16, &[4, 2000]), |x| vec![x.topk(10, 1, Order::Ascending).1]);
-    let hlo = lower_for(&graph, &[], &TARGETS[1]);
+    let hlo = markstep::internals::without_metadata(&lower_for(&graph, &[], &TARGETS[1]));
     assert!(contains(&hlo, "topk") && !contains(&hlo, "sort"));
 }
 

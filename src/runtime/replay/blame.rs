@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::ir::{Binary, Comparison, Dot, Graph, Id, Op, Reduction};
+use crate::ir::{Binary, Comparison, Dot, Graph, Id, Op, Origin, Reduction};
 use crate::types::{Axes, DType, Literal, Number, Type};
 
 /// Of two, the greater is the one to report: that of the graver kind, or else the earlier.
@@ -48,6 +48,7 @@ pub struct Value {
     pub blames: Option<Arc<Literal>>,
     /// How many ops away the nearest labelled input is, and its number.
     pub nearest_label: Option<(usize, usize)>,
+    pub origin: Option<Origin>,
 }
 
 pub fn blames_in(array: &Literal) -> impl Iterator<Item = Blame> {

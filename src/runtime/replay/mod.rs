@@ -6,32 +6,18 @@
 
 mod blame;
 mod report;
+mod suspicion;
 mod walk;
-
-use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
 use self::blame::Blame;
+pub use self::suspicion::Suspicion;
 use self::walk::Replay;
-use super::{Buffer, Runtime};
-use crate::ir::Graph;
+use super::Runtime;
 use crate::passes::alarm::Watch;
 use crate::transform::prune;
-use crate::types::{Literal, Result, Site};
-
-/// A step whose alarm has rung.
-pub struct Suspicion<'a> {
-    pub graph: Graph,
-    pub input: &'a dyn Fn(usize) -> Result<Arc<Literal>>,
-    pub scalars: Vec<u64>,
-    /// What each of its collectives gave.
-    pub received: Vec<Buffer>,
-    /// For each output.
-    pub watches: &'a [Watch],
-    pub input_labels: Vec<Option<String>>,
-    pub output_labels: Vec<Option<String>>,
-}
+use crate::types::{Result, Site};
 
 pub enum Finding {
     Fault(String),

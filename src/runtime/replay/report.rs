@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use super::Suspicion;
 use super::blame::{Blame, Value};
+use super::suspicion::Suspicion;
 use crate::ir::{Op, Origin};
 use crate::types::{Literal, position_at};
 
@@ -28,7 +28,8 @@ pub struct Fault {
     pub is_given: bool,
     pub value: f64,
     pub position: Vec<usize>,
-    pub operands: Vec<String>,
+    /// The range of each, and where it was made.
+    pub operands: Vec<(String, Option<Origin>)>,
     pub composite: Option<String>,
     pub origin: Option<Origin>,
     pub iterations: Vec<Iteration>,
@@ -51,14 +52,23 @@ impl Fault {
             is_given: operands.is_empty(),
             value: result.number(offset).as_f64(),
             position: position_at(&result.ty().shape, offset),
-            operands: operands.iter().take(SHOWN_OPERANDS).map(|operand| range(&operand.data)).collect(),
+            operands: operands
+                .iter()
+                .take(SHOWN_OPERANDS)
+                .map(|operand| (range(&operand.data), operand.origin))
+                .collect(),
             ..Fault::default()
         }
     }
 
     /// Such as `log at src/main.rs:7:9`.
     fn subject(&self) -> String {
-        let composite = self.composite.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
+        let composite = self
+            .composite
+            .as_ref()
+            .filter(|&name| *name != self.op)
+            .map(|name| format!(" in {name}"))
+            .unwrap_or_default();
         let origin = self.origin.map(|origin| format!(" {origin}")).unwrap_or_default();
         format!("{}{composite}{origin}", self.op)
     }
@@ -106,8 +116,11 @@ pub fn of(faults: &[Fault], blame: Blame, step: &Suspicion, reached: &[usize]) -
         _ = write!(text, " at {:?}", fault.position);
     }
     let mut lines = vec![text];
-    if !fault.operands.is_empty() {
-        lines.push(format!("of {}", fault.operands.join("\n  and ")));
+    let line_of = |origin: Origin| (origin.site.file(), origin.site.line(), origin.is_backward);
+    for (side, (range, origin)) in fault.operands.iter().enumerate() {
+        let elsewhere = origin.filter(|&origin| Some(line_of(origin)) != fault.origin.map(line_of));
+        let place = elsewhere.map(|origin| format!(", made {origin}")).unwrap_or_default();
+        lines.push(format!("{} {range}{place}", if side == 0 { "of" } else { "and" }));
     }
     if let Some(source) = fault.given_infinity.map(|number| &faults[number]) {
         lines.push(format!("the {} is from {}", source.value, source.subject()));

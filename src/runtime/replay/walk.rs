@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Suspicion;
 use super::blame::{self, Blame, Kind, Value, blames_in, is_finite};
 use super::report::{Fault, Iteration};
+use super::suspicion::Suspicion;
 use crate::interpret;
 use crate::ir::{Function, Graph, Node, Op, Origin, PerNode, Scan};
 use crate::runtime::Runtime;
@@ -98,7 +98,9 @@ impl<'a> Replay<'a> {
 
     /// A large call is first run whole, as its kernel would run it. Only if that gives something which is not finite is it looked into.
     fn call(&mut self, node: &Node, function: &Function, x: &[Value], caller: Caller) -> Result<Vec<Value>> {
-        let inner = Caller { composite: caller.composite.or(Some(function.label())), ..caller };
+        // The report says already that an op is part of a gradient.
+        let label = Some(function.label()).filter(|&label| label != "gradient");
+        let inner = Caller { composite: caller.composite.or(label), ..caller };
         let has_own_code = function.custom_kernel().is_some();
         if !has_own_code && cost::of_graph(&Target::CPU, &function.body) <= MAX_INTERPRETED_NS {
             return self.graph(&function.body, Some(x), inner);
@@ -119,10 +121,14 @@ impl<'a> Replay<'a> {
         for turn in 0..scan.length {
             let index = if scan.reverse { scan.length - 1 - turn } else { turn };
             for side in (0..x.len()).filter(|&side| scan.is_stacked(side)) {
-                let Value { data, blames, nearest_label } = &x[side];
+                let Value { data, blames, nearest_label, origin } = &x[side];
                 let blames = blames.as_ref().map(|blames| blames.row(index).into());
-                arguments[side] =
-                    Value { data: data.row(index).into(), blames, nearest_label: *nearest_label };
+                arguments[side] = Value {
+                    data: data.row(index).into(),
+                    blames,
+                    nearest_label: *nearest_label,
+                    origin: *origin,
+                };
             }
             let mut results = self.iteration(body, &arguments, index, caller)?;
             rows.iter_mut().zip(results.split_off(scan.carries)).for_each(|(rows, row)| rows.push(row));
@@ -197,11 +203,17 @@ impl<'a> Replay<'a> {
             }
         };
         let ty = data.ty().clone();
+        let origin = caller.origin;
         if ty.dtype == DType::Bool {
-            return Ok(Value { blames: self.inherited(op, x, &ty)?.map(Arc::new), data, nearest_label });
+            return Ok(Value {
+                blames: self.inherited(op, x, &ty)?.map(Arc::new),
+                data,
+                nearest_label,
+                origin,
+            });
         }
         if is_finite(&data) {
-            return Ok(Value { data, blames: None, nearest_label });
+            return Ok(Value { data, blames: None, nearest_label, origin });
         }
         let inherited = self.inherited(op, x, &ty)?;
         let inherited = inherited.iter().flat_map(blames_in).chain(std::iter::repeat(Blame::NONE));
@@ -218,7 +230,7 @@ impl<'a> Replay<'a> {
                 own.push((kind, Blame::new(kind, self.faults.len())));
                 self.faults.push(Fault {
                     composite: caller.composite.map(String::from),
-                    origin: caller.origin,
+                    origin,
                     iterations: self.iterations.clone(),
                     nearest_label: nearest_label.map(|(_, input)| input),
                     given_infinity: (earlier > Blame::NONE).then(|| earlier.number()),
@@ -227,7 +239,12 @@ impl<'a> Replay<'a> {
             }
             blames.extend(own.iter().find(|&&(known, _)| known == kind).map(|(_, blame)| blame.0));
         }
-        Ok(Value { data, blames: Some(Literal::from_slice(&blames, &ty.shape).into()), nearest_label })
+        Ok(Value {
+            data,
+            blames: Some(Literal::from_slice(&blames, &ty.shape).into()),
+            nearest_label,
+            origin,
+        })
     }
 
     /// `None` if no operand has any blame.
@@ -279,7 +296,8 @@ fn stacked(rows: &[Value], row_type: &Type) -> Result<Value> {
         blames = Some(joined(&parts, ty.with_dtype(DType::I32)));
     }
     let data = joined(&Vec::from_iter(rows.iter().map(|row| row.data.clone())), ty);
-    Ok(Value { data, blames, nearest_label: rows.iter().filter_map(|row| row.nearest_label).min() })
+    let nearest_label = rows.iter().filter_map(|row| row.nearest_label).min();
+    Ok(Value { data, blames, nearest_label, origin: rows.first().and_then(|row| row.origin) })
 }
 
 /// With zeros for its subnormal numbers, as XLA gives on a CPU. A quotient or a logarithm of one is otherwise finite here, and not there.

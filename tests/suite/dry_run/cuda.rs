@@ -318,3 +318,15 @@ fn random_programs_compile() {
 fn collectives_and_meshes_compile() {
     assert!(on(Gpu::H100, works_on_four_gpus).fits());
 }
+
+#[test]
+#[ignore = "needs the CUDA plugin"]
+fn a_users_ptx_is_one_kernel_for_a_whole_batch() {
+    on(Gpu::H100, |runtime| {
+        let x = array(&[8, 512, 256], DType::F32);
+        let decay = array(&[], DType::F32);
+        let sums = || markstep::vmap(&x, |rows| crate::custom_kernels::example::leaky_sum(rows, &decay));
+        let counts = counts_of(runtime, sums);
+        assert_eq!((counts.launches, counts.kernels), (1, 1));
+    });
+}
