@@ -1,9 +1,9 @@
 //! Gives a step one more output, which is not finite if any of its results is not.
 //!
-//! It is only a sum of their sums, so it rolls, pads and shards as they do. A sum may also overflow, and that false alarm costs time.
+//! It is only a sum of their sums, so it pads and shards as they do. A sum may also overflow, and that false alarm costs time.
 
 use super::step::Step;
-use crate::ir::{Binary, Comparison, Op, Reduction};
+use crate::ir::{Binary, Comparison, Graph, Id, Op, Reduction};
 use crate::types::{Axes, DType, Type};
 
 /// What raises the alarm in one result.
@@ -18,15 +18,21 @@ pub enum Watch {
 /// `watches` are for the step's outputs. No input is donated, since the step may have to be replayed or undone.
 pub fn add_alarm(step: &mut Step, watches: &[Watch]) {
     step.donatable.fill(false);
-    let graph = &mut step.graph;
-    graph.attribute_to(None);
+    step.watches = watches.to_vec();
+    let watched = Vec::from_iter(step.graph.outputs.iter().copied().zip(watches.iter().copied()));
+    step.graph.attribute_to(None);
+    let alarm = push_alarm(&mut step.graph, &watched);
+    step.graph.outputs.push(alarm);
+}
+
+pub(super) fn push_alarm(graph: &mut Graph, watched: &[(Id, Watch)]) -> Id {
     let mut total = graph.push(Op::Constant(0, Type::scalar(DType::F32)), &[]);
-    for (output, &watch) in graph.outputs.clone().into_iter().zip(watches) {
-        let ty = graph[output].ty.clone();
+    for &(value, watch) in watched {
+        let ty = graph[value].ty.clone();
         if watch == Watch::Nothing || !ty.dtype.is_float() {
             continue;
         }
-        let mut terms = graph.convert(output, ty.dtype.widened());
+        let mut terms = graph.convert(value, ty.dtype.widened());
         if watch == Watch::Nan {
             let is_nan = graph.push(Op::Compare(Comparison::Ne), &[terms, terms]);
             let zeros = graph.push(Op::Constant(0, graph[terms].ty.clone()), &[]);
@@ -40,5 +46,5 @@ pub fn add_alarm(step: &mut Step, watches: &[Watch]) {
         let sum = graph.convert(sum, DType::F32);
         total = graph.push(Op::Binary(Binary::Add), &[total, sum]);
     }
-    graph.outputs.push(total);
+    total
 }

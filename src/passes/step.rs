@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::ir::Origin;
-use crate::ir::{Fingerprint, Function, Graph, Id};
+use super::alarm::Watch;
+use crate::ir::{Fingerprint, Function, Graph, Id, Origin};
 use crate::transform::{Legend, inline, lower_checks, prune};
 use crate::types::{Sharding, Site};
 
@@ -14,7 +14,8 @@ pub struct Step {
     pub donatable: Vec<bool>,
     /// For each input. It is empty if none is sharded.
     pub shardings: Vec<Option<Arc<Sharding>>>,
-
+    /// For each output before the [alarm](super::alarm). It is empty if there is no alarm.
+    pub watches: Vec<Watch>,
     /// For each recorded op that is or holds a check, the node after the last that it became. Passes do not keep these up.
     pub check_ends: Vec<Id>,
     /// Stands for the types of the weights that its layers and optimizers use. Where those differ, the model is another one, and not
@@ -32,7 +33,7 @@ impl Step {
         Step {
             donatable: vec![is_donatable; graph.inputs().len()],
             shardings: Vec::new(),
-
+            watches: Vec::new(),
             check_ends: Vec::new(),
             weights: Fingerprint(0),
             graph,

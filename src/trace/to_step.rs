@@ -35,7 +35,7 @@ impl Snapshot {
             ops.iter().enumerate().filter(is_op).filter_map(|(_, (kind, _))| kind.weights),
         );
         let weights = Fingerprint::of(&weights);
-        Step { graph, donatable, shardings: self.shardings.clone(), check_ends, weights }
+        Step { graph, donatable, shardings: self.shardings.clone(), watches: Vec::new(), check_ends, weights }
     }
 
     /// The step's graph, in which each origin has its [repeat](Origin::repeat).

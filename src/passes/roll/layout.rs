@@ -1,7 +1,10 @@
 //! How a rolled step's scalars, inputs and outputs stand to those that were recorded.
 
+use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
+use crate::ir::{Graph, Id, Op};
+use crate::passes::alarm::{Watch, push_alarm};
 use crate::passes::segment::{Cut, Stack};
 use crate::types::Type;
 
@@ -35,6 +38,33 @@ impl Layout {
         let of_stacks =
             self.stacked_inputs.iter().map(|it| it.rows.iter().flatten().all(|&row| of_step[row]));
         of_step.iter().copied().chain(of_stacks).collect()
+    }
+
+    /// Gives the rolled `graph` an alarm on the step's first outputs, as the step's next output.
+    pub(super) fn add_alarm(&mut self, graph: &mut Graph, watches: &[Watch]) {
+        graph.attribute_to(None);
+        let mut watched = Vec::new();
+        let mut stacks = IndexMap::<Id, Vec<Watch>>::new();
+        for (&(number, row), &watch) in self.outputs.iter().zip(watches) {
+            let output = graph.outputs[number];
+            let unwatched = || vec![Watch::Nothing; graph[output].ty.shape[0]];
+            match row {
+                Some(row) => stacks.entry(output).or_insert_with(unwatched)[row] = watch,
+                None => watched.push((output, watch)),
+            }
+        }
+        for (stack, rows) in stacks {
+            let mut start = 0;
+            for run in rows.chunk_by(|a, b| a == b) {
+                let slice = Op::Slice { axis: 0, start, len: run.len(), stride: 1 };
+                watched.push((graph.push(slice, &[stack]), run[0]));
+                start += run.len();
+            }
+        }
+        let alarm = push_alarm(graph, &watched);
+        self.outputs.insert(watches.len(), (graph.outputs.len(), None));
+        self.output_types.push(graph[alarm].ty.clone());
+        graph.outputs.push(alarm);
     }
 
     /// Makes a cut of the rolled graph one of the step.

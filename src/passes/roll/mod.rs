@@ -30,6 +30,7 @@ use super::segment::{Slot, Stack};
 use super::step::Step;
 use crate::ir::Graph;
 use crate::target::Target;
+use crate::transform::prune;
 use crate::types::Sharding;
 
 /// How deeply loops may nest.
@@ -46,10 +47,27 @@ pub struct Rolled {
     pub has_parts: bool,
 }
 
+/// `None` if no loop is worth rolling.
+pub fn roll(step: &Step, target: &Target, notes: &mut Notes) -> Option<Rolled> {
+    if step.watches.is_empty() {
+        return roll_levels(&step.graph, &step.shardings, target, notes);
+    }
+    // An alarm reads every row of the stacked outputs singly, which would make their loops seem not to pay.
+    let mut silent = step.graph.clone();
+    silent.outputs.remove(step.watches.len());
+    let mut rolled = roll_levels(&prune(&silent).0, &step.shardings, target, notes)?;
+    rolled.layout.add_alarm(&mut rolled.graph, &step.watches);
+    Some(rolled)
+}
+
 /// Inner loops go first, so that an outer one finds their scans. Those that need stacked storage go last and outermost first,
 /// as a tensor can be a row of only one stack.
-pub fn roll(step: &Step, target: &Target, notes: &mut Notes) -> Option<Rolled> {
-    let Step { graph: step, shardings, .. } = step;
+fn roll_levels(
+    step: &Graph,
+    shardings: &[Option<Arc<Sharding>>],
+    target: &Target,
+    notes: &mut Notes,
+) -> Option<Rolled> {
     if step.len() < QUICK_OPS {
         return None;
     }

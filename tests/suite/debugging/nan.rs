@@ -112,7 +112,7 @@ fn in_one_member_of_an_ensemble() {
             members.iter().map(loss).sum()
         });
         assert_reported(outcome, "rsqrt at", &["made NaN at [2]", "repeat 137 of", "`137.1`"]);
-        assert!(runtime.recompiles().iter().any(|it| !it.loops.is_empty()));
+        assert_rolled(runtime);
     });
 }
 
@@ -130,7 +130,7 @@ fn at_a_late_time_step_of_a_rolled_loop() {
             state.sum(..)
         });
         assert_reported(outcome, "log at", &["repeat 291 of"]);
-        assert!(runtime.recompiles().iter().flat_map(|it| &it.loops).any(|it| it.contains("was rolled")));
+        assert_rolled(runtime);
     });
 }
 
@@ -379,4 +379,10 @@ fn in_the_second_of_two_loops_that_compute_alike() {
             &["in iteration 3"],
         );
     });
+}
+
+#[track_caller]
+fn assert_rolled(runtime: &Runtime) {
+    let notes = Vec::from_iter(runtime.recompiles().into_iter().flat_map(|it| it.loops));
+    assert!(notes.iter().any(|note| note.contains("was rolled")), "{notes:?}");
 }
