@@ -40,7 +40,10 @@ impl<C: Cell> Layers<C> {
             C::NAME
         );
         let shape = [self.cells.len(), x.size(0), self.hidden];
-        let state = state.cloned().unwrap_or_else(|| C::state_of(x.new_zeros(shape)));
+        let state = match state {
+            Some(state) => state.clone(),
+            None => C::state_of(x.new_zeros(shape)),
+        };
         require_state(C::NAME, &state, &shape);
         let (x, state) = autocast_inputs(x, &state);
         let state = state.into_owned();
