@@ -18,7 +18,7 @@ pub struct Profile {
     pub launches: usize,
     /// How long they took, each timed whole. What a step takes beyond that is the host's, or a collective's.
     pub device_time: Duration,
-    /// Slowest first. They are timed apart from the whole programs, so they add up to about `device_time`.
+    /// Slowest first. They share `device_time`, by what each takes when it is timed apart.
     pub lines: Vec<LineTime>,
     /// What the largest step held at its peak, largest first. It is counted from shapes, so XLA's own scratch memory is left out.
     pub tensors_at_peak: Vec<HeldTensors>,
@@ -78,16 +78,11 @@ fn milliseconds(time: Duration) -> f64 {
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let total: Duration = self.lines.iter().map(LineTime::total).sum();
-        let [whole, parts] = [self.device_time, total].map(milliseconds);
-        writeln!(
-            f,
-            "the device took {whole:.2} ms in {} launches; the lines add up to {parts:.2} ms",
-            self.launches
-        )?;
+        let whole = milliseconds(self.device_time);
+        writeln!(f, "the device took {whole:.2} ms in {} launches", self.launches)?;
         writeln!(f, "  share   forward  backward")?;
         for line @ LineTime { file, forward, backward, .. } in self.lines.iter().take(SHOWN_LINES) {
-            let share = 100.0 * milliseconds(line.total()) / parts.max(f64::MIN_POSITIVE);
+            let share = 100.0 * milliseconds(line.total()) / whole.max(f64::MIN_POSITIVE);
             let [forward, backward] = [*forward, *backward].map(milliseconds);
             writeln!(f, "{share:>6.1}% {forward:>9.2} {backward:>9.2}  {file}:{}", line.line)?;
         }

@@ -38,13 +38,6 @@ pub struct Subject<'a> {
     pub device: usize,
 }
 
-/// What the lines of one launch have taken.
-pub enum Parts {
-    Timed(Shares),
-    /// The parts of a sharded program would need shardings of their own. So it is timed whole, and shared by these estimates.
-    Estimated(Shares),
-}
-
 impl Profiler {
     /// For the invocation with this number, which has yet to be launched.
     pub fn time_parts(
@@ -53,7 +46,7 @@ impl Profiler {
         number: usize,
         inputs: Vec<Buffer>,
         scalars: &[u64],
-    ) -> Result<Parts> {
+    ) -> Result<Shares> {
         let Subject { runtime, plan, .. } = subject;
         let is_program =
             |invocation: &Invocation| matches!(plan.runnables[invocation.segment], Runnable::Program(_));
@@ -62,9 +55,10 @@ impl Profiler {
         }
         let segment = self.0.lock().segments[plan.cut.invocations[number].segment].clone();
         if plan.mesh.is_some() {
-            return Ok(Parts::Estimated(estimates(runtime.target(), &segment.graph, None)));
+            // Its parts would need shardings of their own.
+            return Ok(estimates(runtime.target(), &segment.graph, None));
         }
-        Timer::new(runtime, subject.device)?.by_lines(&segment, &inputs, scalars).map(Parts::Timed)
+        Timer::new(runtime, subject.device)?.by_lines(&segment, &inputs, scalars)
     }
 
     fn start_step(&self, Subject { runtime, plan, .. }: Subject) {
@@ -83,16 +77,12 @@ impl Profiler {
         }
     }
 
-    /// The `whole` program has taken so long.
-    pub fn add_launch(&self, parts: Parts, whole: Duration) {
-        let seconds = match parts {
-            Parts::Timed(seconds) => seconds,
-            Parts::Estimated(shares) => scaled(shares, whole),
-        };
+    /// The `whole` program has taken so long. Its parts take longer apart, so they only say how to share that.
+    pub fn add_launch(&self, parts: Shares, whole: Duration) {
         let mut totals = self.0.lock();
         totals.launches += 1;
         totals.device_time += whole;
-        for (origin, seconds) in seconds {
+        for (origin, seconds) in scaled(parts, whole) {
             *totals.seconds.entry(origin.line()).or_default() += seconds;
         }
     }
