@@ -50,7 +50,7 @@ pub struct Program {
 }
 
 impl Program {
-    /// For one device. `donations` are as for [`hlo::lower`](crate::hlo::lower).
+    /// For one device. `donations` are as for [`hlo::lower_for`](crate::hlo::lower_for).
     #[cfg(any(test, feature = "internals"))]
     pub fn new(graph: Graph, donations: &[(usize, usize)]) -> Program {
         Program::of(crate::hlo::lower(&graph, donations), graph, donations)

@@ -28,7 +28,9 @@ mod state;
 mod sum;
 mod wire;
 
-pub use module::{bind, lower, lower_for};
+#[cfg(any(test, feature = "internals", feature = "xla-rs"))]
+pub use module::lower;
+pub use module::{bind, lower_for};
 pub use partition::{Partitioning, lower_partitioned};
 pub(crate) use proto::messages;
 pub use proto::primitive_type;

@@ -9,12 +9,12 @@ use crate::target::Target;
 use crate::types::Literal;
 
 /// With the CPU's guards, which are right on every device.
-///
-/// `donations` pairs the number of an input with that of an output which may take over its memory.
+#[cfg(any(test, feature = "internals", feature = "xla-rs"))]
 pub fn lower(graph: &Graph, donations: &[(usize, usize)]) -> Vec<u8> {
     lower_for(graph, donations, &Target { has_slow_topk_op: false, ..Target::CPU })
 }
 
+/// `donations` pairs the number of an input with that of an output which may take over its memory.
 pub fn lower_for(graph: &Graph, donations: &[(usize, usize)], target: &Target) -> Vec<u8> {
     let mut builder = Builder::new(target);
     builder.computation("main", &graph.parameter_types(), |builder, parameters| {

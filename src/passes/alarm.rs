@@ -2,7 +2,6 @@
 //!
 //! It is only a sum of their sums, so it pads and shards as they do. A sum may also overflow, and that false alarm costs time.
 
-use super::step::Step;
 use crate::ir::{Binary, Comparison, Graph, Id, Op, Reduction};
 use crate::types::{Axes, DType, Type};
 
@@ -13,16 +12,6 @@ pub enum Watch {
     /// For one that is known to hold infinities on purpose.
     Nan,
     Nothing,
-}
-
-/// `watches` are for the step's outputs. No input is donated, since the step may have to be replayed or undone.
-pub fn add_alarm(step: &mut Step, watches: &[Watch]) {
-    step.donatable.fill(false);
-    step.watches = watches.to_vec();
-    let watched = Vec::from_iter(step.graph.outputs.iter().copied().zip(watches.iter().copied()));
-    step.graph.attribute_to(None);
-    let alarm = push_alarm(&mut step.graph, &watched);
-    step.graph.outputs.push(alarm);
 }
 
 pub(super) fn push_alarm(graph: &mut Graph, watched: &[(Id, Watch)]) -> Id {

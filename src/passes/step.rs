@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::alarm::Watch;
+use super::alarm::{Watch, push_alarm};
 use crate::ir::{Fingerprint, Function, Graph, Id, Origin};
 use crate::transform::{Legend, inline, lower_checks, prune};
 use crate::types::{Sharding, Site};
@@ -24,6 +24,16 @@ pub struct Step {
 }
 
 impl Step {
+    /// `watches` are for the step's outputs. No input is donated, since the step may have to be replayed or undone.
+    pub fn add_alarm(&mut self, watches: &[Watch]) {
+        self.donatable.fill(false);
+        self.watches = watches.to_vec();
+        let watched = Vec::from_iter(self.graph.outputs.iter().copied().zip(watches.iter().copied()));
+        self.graph.attribute_to(None);
+        let alarm = push_alarm(&mut self.graph, &watched);
+        self.graph.outputs.push(alarm);
+    }
+
     /// With every input alike, and from this line each node that has no origin.
     pub fn new(graph: Graph, is_donatable: bool, site: Site) -> Step {
         let graph = graph.map_nodes(|new, id, renamed| {

@@ -136,10 +136,10 @@ impl Effects {
             match effect {
                 Effect::Message { message, .. } if counts(message) => return any.filled(1.0),
                 Effect::Conditional { is_on, effects } => {
-                    any = any | (is_on.any(..) & effects.any_message(counts))
+                    any |= is_on.any(..) & effects.any_message(counts);
                 }
                 Effect::Repeated { effects, .. } | Effect::Logged { effects, .. } => {
-                    any = any | effects.any_message(counts);
+                    any |= effects.any_message(counts);
                 }
                 Effect::Message { .. } | Effect::Handover(..) => {}
             }

@@ -5,8 +5,8 @@ use std::hash::{Hash, Hasher};
 use super::{Tensor, Traced, keys, require};
 use crate::ir::Attributes;
 use crate::target::kernel::CUSTOM;
-use crate::target::kernel::arguments::{ArrayType, Input, Output, Ptx};
-use crate::target::kernel::custom::{self, Code, MISSING_GRADIENT};
+use crate::target::kernel::arguments::ArrayType;
+use crate::target::kernel::custom::{self, Code, CpuCode, MISSING_GRADIENT, PtxCode};
 use crate::trace::context;
 use crate::transform::without_checks;
 use crate::types::Type;
@@ -80,14 +80,14 @@ impl Kernel {
         }
     }
 
-    /// Its code for the CPU. An error or a panic fails the step, with an [`Error::Run`](crate::Error::Run).
-    pub const fn cpu(mut self, code: fn(&[Input], &mut [Output]) -> Result<(), String>) -> Kernel {
+    /// Its code for the CPU: a `fn(&[Input], &mut [Output]) -> Result<(), String>`. An error or a panic fails the step, with an [`Error::Run`](crate::Error::Run).
+    pub const fn cpu(mut self, code: CpuCode) -> Kernel {
         self.code.cpu = Some(code);
         self
     }
 
-    /// Its code for an NVIDIA GPU, given the types of its operands and of its results.
-    pub const fn ptx(mut self, code: fn(&[ArrayType], &[ArrayType]) -> Ptx) -> Kernel {
+    /// Its code for an NVIDIA GPU: a `fn(&[ArrayType], &[ArrayType]) -> Ptx`, given the types of its operands and of its results.
+    pub const fn ptx(mut self, code: PtxCode) -> Kernel {
         self.code.ptx = Some(code);
         self
     }
@@ -100,7 +100,7 @@ impl Kernel {
 
     /// Its gradient, in place of the body's. `rule` is given the gradients of the results, the results and the operands. It returns
     /// the gradients of as many of the first operands as have one, and may call kernels, this one too.
-    pub const fn gradient(mut self, rule: fn(&[Tensor], &[Tensor], &[Tensor]) -> Vec<Tensor>) -> Kernel {
+    pub const fn gradient(mut self, rule: Rule) -> Kernel {
         self.gradient = Some(rule);
         self
     }

@@ -16,7 +16,7 @@ use super::undo::{Fate, Label, Receipt, Update};
 use super::{context, dynamic, launch, stored};
 use crate::distributed::Request;
 use crate::ir::Fingerprint;
-use crate::passes::alarm::{Watch, add_alarm};
+use crate::passes::alarm::Watch;
 use crate::runtime::{Buffer, Finding, Runtime, Suspicion, Trigger};
 use crate::types::{DType, Error, Result, Type};
 
@@ -56,7 +56,7 @@ pub(super) fn run(
     let watches = watches(&snapshot, runtime);
     let plan = plan_for(runtime, Fingerprint::of(&(snapshot.key(), &watches)), trigger, || {
         let mut step = snapshot.to_step();
-        add_alarm(&mut step, &watches);
+        step.add_alarm(&watches);
         step
     })?;
     let scalars = snapshot.scalars.clone();

@@ -260,11 +260,8 @@ impl Handler for Custom {
         let mut outputs = Vec::with_capacity(frame.results().len());
         for array in frame.results() {
             // SAFETY: XLA gives each result memory of its own.
-            outputs.push(Output {
-                dtype: array.dtype(),
-                shape: array.shape(),
-                bytes: unsafe { &mut *array.bytes() },
-            });
+            let bytes = unsafe { &mut *array.bytes() };
+            outputs.push(Output { dtype: array.dtype(), shape: array.shape(), bytes });
         }
         code.run_on_cpu(&inputs, &mut outputs).map_err(Cow::Owned)
     }

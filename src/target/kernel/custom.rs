@@ -19,6 +19,7 @@ use crate::target::Target;
 const PTX: &str = "__gpu$xla.gpu.ptx";
 
 pub type CpuCode = fn(&[Input], &mut [Output]) -> Result<(), String>;
+pub type PtxCode = fn(&[ArrayType], &[ArrayType]) -> Ptx;
 
 /// What runs in place of a kernel's body.
 #[derive(Debug)]
@@ -26,7 +27,7 @@ pub struct Code {
     pub name: &'static str,
     pub accepts: fn(&[ArrayType]) -> bool,
     pub cpu: Option<CpuCode>,
-    pub ptx: Option<fn(&[ArrayType], &[ArrayType]) -> Ptx>,
+    pub ptx: Option<PtxCode>,
 }
 
 /// By the hashes of their keys.
