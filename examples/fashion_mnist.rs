@@ -5,12 +5,14 @@ mod support;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use markstep::checkpoint;
-use markstep::data::Batcher;
+use markstep::data::{Batcher, Loader};
 use markstep::prelude::*;
+use markstep::tensorboard::Writer;
 
 /// Trains a CNN on Fashion-MNIST, and prints its test accuracy after each epoch.
 #[derive(Parser)]
@@ -24,8 +26,12 @@ struct Options {
     /// Save to this file as training goes, and resume from it if it exists
     #[arg(long)]
     checkpoint: Option<PathBuf>,
+    /// Write the loss and the accuracy to this folder, for TensorBoard
+    #[arg(long)]
+    log: Option<PathBuf>,
 }
 
+const SIDE: usize = 28;
 const BATCH: usize = 100;
 const SAVE_EVERY: u64 = 100;
 
@@ -90,13 +96,30 @@ fn read_idx(folder: &Path, name: &str, item_shape: &[usize]) -> Result<Tensor> {
 }
 
 fn read_split(folder: &Path, split: &str) -> Result<(Tensor, Tensor)> {
-    let images = read_idx(folder, &format!("{split}-images-idx3-ubyte"), &[28, 28])?;
+    let images = read_idx(folder, &format!("{split}-images-idx3-ubyte"), &[SIDE, SIDE])?;
     let labels = read_idx(folder, &format!("{split}-labels-idx1-ubyte"), &[])?;
     ensure!(
         images.size(0) == labels.size(0) && labels.size(0) > 0,
         "the {split} files must hold equally many items, and some"
     );
     Ok((images, labels))
+}
+
+/// Half of the images are mirrored. Which ones depends only on the batch's place in the run, so a resumed run sees the same.
+fn training_batches(batcher: Batcher, images: &Tensor, labels: &Tensor) -> Result<Loader<(Tensor, Tensor)>> {
+    let pixels = images.to_vec::<u8>()?;
+    let labels = labels.to_vec::<u8>()?;
+    Ok(Loader::new(batcher, move |selection| {
+        let rows = &selection.rows;
+        let all = pixels.as_chunks::<{ SIDE * SIDE }>().0;
+        let images = Tensor::from_slice(
+            Vec::from_iter(rows.iter().map(|&row| all[row])).as_flattened(),
+            [rows.len(), SIDE, SIDE],
+        );
+        let is_mirrored = Tensor::rand([rows.len(), 1, 1]).lt(0.5);
+        let labels = Tensor::new(Vec::from_iter(rows.iter().map(|&row| labels[row])));
+        Ok((is_mirrored.if_else(images.flip(2), &images), labels))
+    }))
 }
 
 fn accuracy(model: &mut Cnn, (images, labels): &(Tensor, Tensor)) -> Result<f64> {
@@ -114,7 +137,9 @@ fn main() -> Result<()> {
     let options = Options::parse();
     let ((images, labels), test) = (read_split(&options.data, "train")?, read_split(&options.data, "t10k")?);
     let batcher = Batcher::new(labels.numel(), BATCH.min(labels.numel())).shuffled(0).drop_last();
-    let per_epoch = batcher.epoch(0).len() as u64;
+    let loader = training_batches(batcher, &images, &labels)?;
+    let per_epoch = loader.batches_per_epoch();
+    let log = options.log.map(Writer::create).transpose()?;
 
     markstep::seed(0);
     let mut model = Cnn::new();
@@ -129,22 +154,37 @@ fn main() -> Result<()> {
     }
 
     for epoch in optimizer.steps() / per_epoch..options.epochs {
-        let batches = batcher.epoch(epoch).skip((optimizer.steps() % per_epoch) as usize);
+        let start = Instant::now();
+        let mut batches = loader.batches(optimizer.steps()..(epoch + 1) * per_epoch);
         let progress = support::progress(batches.len(), "batches");
-        for rows in progress.wrap_iter(batches) {
-            let (loss, grads) = value_and_grad(&mut model, |model| {
-                cross_entropy(&model.forward(&images.i(&rows)), &labels.i(&rows))
-            });
+        let mut last_loss = f32::NAN;
+        for batch in progress.wrap_iter(&mut batches) {
+            let (images, labels) = batch?;
+            let (loss, grads) =
+                value_and_grad(&mut model, |model| cross_entropy(&model.forward(&images), &labels));
             optimizer.step(&mut model, grads);
+            if let Some(log) = &log {
+                log.scalar("loss", &loss, optimizer.steps());
+            }
             mark_step()?;
-            progress.set_message(format!("loss {:.3}", loss.item::<f32>()?));
+            last_loss = loss.item()?;
+            progress.set_message(format!("loss {last_loss:.3}"));
             let is_due = optimizer.steps() % SAVE_EVERY == 0 || optimizer.steps() % per_epoch == 0;
             if let Some(path) = options.checkpoint.as_ref().filter(|_| is_due) {
                 checkpoint::save_training(path, &model, &optimizer)?;
             }
         }
         progress.finish_and_clear();
-        println!("epoch {}: test accuracy {:.2}%", epoch + 1, 100.0 * accuracy(&mut model, &test)?);
+        let waiting = 100.0 * batches.waited().div_duration_f64(start.elapsed());
+        let accuracy = 100.0 * accuracy(&mut model, &test)?;
+        println!(
+            "epoch {}: loss {last_loss}, test accuracy {accuracy:.2}%, {waiting:.1}% of the time waiting for data",
+            epoch + 1
+        );
+        if let Some(log) = &log {
+            log.scalar("accuracy", accuracy, optimizer.steps());
+        }
     }
+    log.as_ref().map(Writer::flush).transpose()?;
     Ok(())
 }

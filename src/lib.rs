@@ -9,6 +9,7 @@ mod backend;
 pub mod checkpoint;
 pub mod data;
 mod distributed;
+pub mod distributions;
 mod export;
 pub mod fft;
 mod func;
@@ -17,6 +18,8 @@ mod interpret;
 mod ir;
 pub mod kernel;
 pub mod linalg;
+#[cfg(feature = "models")]
+pub mod models;
 mod module;
 pub mod nn;
 pub mod optim;
@@ -25,6 +28,7 @@ mod passes;
 mod runtime;
 mod target;
 mod tensor;
+pub mod tensorboard;
 mod trace;
 mod transform;
 mod types;
@@ -81,8 +85,8 @@ pub use target::MatmulPrecision;
 pub use tensor::random::RandomStream;
 pub use tensor::{
     Combine, ConvOptions, GridOptions, Index, Indices, Int, Interpolation, Ints, Keep, Operand, Order,
-    Padding, PoolOptions, ReduceAxes, Repeats, ResizeOptions, Side, Tensor, TensorData, Unique, autocast,
-    seed,
+    Padding, PoolOptions, QuantileMethod, ReduceAxes, Repeats, ResizeOptions, Side, Tensor, TensorData,
+    Unique, autocast, seed,
 };
 pub use trace::{assert_no_recompile, mark_step, precompile, profile};
 pub use types::{DType, Element, Error, Quantization, Result};
@@ -130,3 +134,11 @@ struct DebuggingPage;
 #[cfg(all(doctest, feature = "internals"))]
 #[doc = include_str!("../docs/export.md")]
 struct ExportPage;
+
+#[cfg(all(doctest, feature = "internals"))]
+#[doc = include_str!("../docs/training.md")]
+struct TrainingPage;
+
+#[cfg(all(doctest, feature = "internals", feature = "models"))]
+#[doc = include_str!("../docs/models.md")]
+struct ModelsPage;

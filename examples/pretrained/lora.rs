@@ -1,8 +1,6 @@
 //! Fine-tunes a model of the Llama family on a text file. Only small adapters train, so the weights may be quantized.
 
-mod hub;
-#[path = "../models/llama/mod.rs"]
-mod llama;
+mod common;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -12,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use llama::{Source, read_text};
+use common::{Choice, read_text};
 use markstep::checkpoint;
 use markstep::nn::Trainable;
 use markstep::prelude::*;
@@ -23,7 +21,7 @@ struct Options {
     /// The text to learn from
     text: PathBuf,
     #[command(flatten)]
-    source: Source,
+    source: Choice,
     /// Where to save the adapters. If the file exists, training goes on from it
     #[arg(long, default_value = "adapters.safetensors")]
     output: PathBuf,
@@ -48,12 +46,13 @@ const STEPS_PER_SAVE: u64 = 50;
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let (text, weights) = (read_text(&options.text)?, options.source.open()?);
-    let (tokens, length) = (options.source.text(&weights)?.plain(&text)?, options.length.get());
+    let text = read_text(&options.text)?;
+    let mut model = options.source.load()?;
+    let tokens = model.tokenizer().encode(&text)?;
+    let length = options.length.get();
     let count = tokens.len();
     ensure!(count > length, "{} has {count} tokens, and needs more than --length", options.text.display());
-    let mut model = options.source.model(weights)?;
-    ensure!(length <= model.context, "--length is past the model's context of {}", model.context);
+    ensure!(length <= model.context(), "--length is past the model's context of {}", model.context());
     markstep::seed(0);
     model.add_adapters(options.rank.get());
     let mut optimizer = AdamW::new(options.rate);

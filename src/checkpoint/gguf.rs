@@ -40,9 +40,6 @@ pub fn layout(file: &mut dyn Read, len: u64) -> io::Result<Layout> {
             return invalid(format!("its metadata has {key:?} twice"));
         }
     }
-    if let Some(parts) = metadata.get("split.count").and_then(Value::as_u64).filter(|&parts| parts > 1) {
-        return invalid(format!("it is one of {parts} parts; join them with `llama-gguf-split --merge`"));
-    }
     let alignment = metadata.get("general.alignment").map_or(Some(DEFAULT_ALIGNMENT), Value::as_u64);
     let Some(alignment) = alignment.filter(|it| it.is_power_of_two()) else {
         return invalid("its general.alignment is not a power of two");
@@ -59,6 +56,22 @@ pub fn layout(file: &mut dyn Read, len: u64) -> io::Result<Layout> {
         end = entry.start.saturating_add(bytes(entry));
     }
     if end > len { truncated(len) } else { Ok(Layout { header: parser.header, metadata, entries }) }
+}
+
+/// If `name` is that of a part of a split file, such as `model-00002-of-00003.gguf`, those of all the parts.
+pub fn part_names(name: &str) -> Option<Vec<String>> {
+    let number = |digits: &str| digits.parse::<u16>().ok().filter(|_| digits.len() == 5);
+    let (start, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, part) = start.rsplit_once('-')?;
+    let parts = 1..=number(count)?;
+    parts
+        .contains(&number(part)?)
+        .then(|| parts.map(|part| format!("{stem}-{part:05}-of-{count}.gguf")).collect())
+}
+
+/// How many parts the file says that it is one of. A merged file says 0.
+pub fn part_count(metadata: &Metadata) -> u64 {
+    metadata.get("split.count").and_then(Value::as_u64).unwrap_or(0).max(1)
 }
 
 struct Parser<'a> {
@@ -156,9 +169,10 @@ impl Parser<'_> {
             Stored::Blocks(_) => {
                 return invalid(format!("the rows of its tensor {name:?} are not whole blocks"));
             }
-            Stored::Other(format) => {
-                (Err(format!("{format} is not supported; Q8_0, Q4_0, Q4_K, Q6_K and floats are")), None)
-            }
+            Stored::Other(format) => (
+                Err(format!("{format} is not supported; floats, Q8_0, Q6_K and the Q4 and Q5 formats are")),
+                None,
+            ),
         };
         Ok(Entry { name, start, ty, quantized })
     }
@@ -182,11 +196,15 @@ fn stored_as(number: u32) -> Stored {
         28 => Stored::Plain(DType::F64),
         30 => Stored::Plain(DType::BF16),
         2 => Stored::Blocks(Quantization::Q4_0),
+        3 => Stored::Blocks(Quantization::Q4_1),
+        6 => Stored::Blocks(Quantization::Q5_0),
+        7 => Stored::Blocks(Quantization::Q5_1),
         8 => Stored::Blocks(Quantization::Q8_0),
         12 => Stored::Blocks(Quantization::Q4K),
+        13 => Stored::Blocks(Quantization::Q5K),
         14 => Stored::Blocks(Quantization::Q6K),
         _ => {
-            let common = [(3, "Q4_1"), (6, "Q5_0"), (7, "Q5_1"), (10, "Q2_K"), (11, "Q3_K"), (13, "Q5_K")];
+            let common = [(10, "Q2_K"), (11, "Q3_K"), (20, "IQ4_NL"), (23, "IQ4_XS"), (39, "MXFP4")];
             let name = common.into_iter().find(|&(known, _)| known == number);
             Stored::Other(name.map_or(format!("GGUF's type {number}"), |(_, name)| name.into()))
         }

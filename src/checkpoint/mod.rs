@@ -21,7 +21,7 @@ mod names;
 pub(crate) mod python;
 pub(crate) mod replace;
 mod safetensors;
-mod shards;
+pub(crate) mod shards;
 mod training;
 mod variations;
 mod weights;

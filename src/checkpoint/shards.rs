@@ -1,38 +1,70 @@
-//! Reads the files that a path stands for: one, those that an index lists, or those of a model's folder.
+//! Reads the files that a path stands for: one, those that an index lists, the parts of a split GGUF file, or those of a model's folder.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::file::{self, Stamp};
+use super::gguf;
 use super::layout::{Loaded, MAX_HEADER_BYTES, check_memory};
 use super::names::error;
 use crate::types::Result;
 
+/// The files that may hold a folder's weights, or list them. The first that is there is read.
+pub const FOLDER_ENTRIES: [&str; 4] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+];
+
 pub fn read(path: &Path) -> Result<Loaded> {
     if path.is_dir() {
-        let names = [
-            "model.safetensors",
-            "model.safetensors.index.json",
-            "pytorch_model.bin",
-            "pytorch_model.bin.index.json",
-        ];
-        let found = names.iter().map(|name| path.join(name)).find(|file| file.is_file());
-        return read(
-            &found.ok_or_else(|| error(path, format!("the folder holds neither {}", names.join(" nor "))))?,
-        );
+        let found = FOLDER_ENTRIES.iter().map(|name| path.join(name)).find(|file| file.is_file());
+        return read(&found.ok_or_else(|| {
+            error(path, format!("the folder holds neither {}", FOLDER_ENTRIES.join(" nor ")))
+        })?);
     }
     let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
     // A checkpoint may have been saved under any name.
-    if !is_json || file::is_safetensors(path) {
-        return file::read(path);
+    if is_json && !file::is_safetensors(path) {
+        return read_together(path, &listed(path)?);
     }
-    let shards = listed(path)?;
+    let parts = path.file_name().and_then(|name| gguf::part_names(name.to_str()?));
+    match parts {
+        Some(parts) => read_parts(path, &parts),
+        None => {
+            let loaded = file::read(path)?;
+            match gguf::part_count(&loaded.metadata) {
+                1 => Ok(loaded),
+                count => Err(error(
+                    path,
+                    format!(
+                        "it is one of {count} parts, whose names must end as in -00001-of-{count:05}.gguf"
+                    ),
+                )),
+            }
+        }
+    }
+}
+
+fn read_parts(path: &Path, names: &[String]) -> Result<Loaded> {
+    let all = read_together(path, &names.iter().map(|name| path.with_file_name(name)).collect())?;
+    let expected = all.metadata.get("split.tensors.count").and_then(serde_json::Value::as_u64);
+    match expected.filter(|&count| count != all.tensors.len() as u64) {
+        Some(count) => {
+            Err(error(path, format!("its parts hold {} tensors, and should hold {count}", all.tensors.len())))
+        }
+        None => Ok(all),
+    }
+}
+
+fn read_together(path: &Path, shards: &BTreeSet<PathBuf>) -> Result<Loaded> {
     let stamp = |shard: &PathBuf| shard.metadata().ok().as_ref().map(Stamp::of);
     let stamps: Vec<_> = shards.iter().map(stamp).collect();
     let bytes = shards.iter().filter_map(|shard| shard.metadata().ok()).map(|shard| shard.len()).sum();
     check_memory(bytes).map_err(|cause| error(path, cause))?;
     let mut all = Loaded::default();
-    for shard in &shards {
+    for shard in shards {
         let loaded = file::read(shard)?;
         all.tensors.extend(loaded.tensors);
         all.metadata.extend(loaded.metadata);
@@ -45,7 +77,8 @@ pub fn read(path: &Path) -> Result<Loaded> {
     }
 }
 
-fn listed(index: &Path) -> Result<BTreeSet<PathBuf>> {
+/// The shards that an index names.
+pub fn listed(index: &Path) -> Result<BTreeSet<PathBuf>> {
     let unreadable = |cause| error(index, format!("cannot read it: {cause}"));
     if index.metadata().map_err(unreadable)?.len() > MAX_HEADER_BYTES {
         return Err(error(index, format!("it is past the limit of {MAX_HEADER_BYTES} bytes for an index")));

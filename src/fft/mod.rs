@@ -1,4 +1,4 @@
-//! Fourier transforms along one axis, with PyTorch's default scaling. For several axes, transform each in turn. Half precision
+//! Fourier transforms along one axis. Each takes that axis, or [`FftOptions`]. For several axes, transform each in turn. Half precision
 //! and integers are transformed as `f32`.
 //!
 //! ```
@@ -11,10 +11,12 @@
 //! ```
 
 mod complex;
+mod options;
 mod routines;
 mod short_time;
 mod transforms;
 
 pub use complex::Complex;
+pub use options::{FftOptions, Norm};
 pub use short_time::{StftOptions, hann_window, stft};
 pub use transforms::{fft, ifft, irfft, rfft};

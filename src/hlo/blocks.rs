@@ -19,8 +19,10 @@ impl Layout {
     pub fn of(format: Quantization) -> Layout {
         match format {
             Quantization::Q8_0 => Layout { groups: 1, fields: 1, run: 32 },
-            Quantization::Q4_0 => Layout { groups: 1, fields: 2, run: 16 },
-            Quantization::Q4K => Layout { groups: 4, fields: 2, run: 32 },
+            Quantization::Q4_0 | Quantization::Q4_1 | Quantization::Q5_0 | Quantization::Q5_1 => {
+                Layout { groups: 1, fields: 2, run: 16 }
+            }
+            Quantization::Q4K | Quantization::Q5K => Layout { groups: 4, fields: 2, run: 32 },
             Quantization::Q6K => Layout { groups: 2, fields: 4, run: 32 },
         }
     }
@@ -57,7 +59,11 @@ pub fn decode_fields(b: &mut Builder, format: Quantization, words: Value, count:
     let decode_field = |field: usize| match format {
         Quantization::Q8_0 => decoder.q8_0(),
         Quantization::Q4_0 => decoder.q4_0(field),
+        Quantization::Q4_1 => decoder.q4_1(field),
+        Quantization::Q5_0 => decoder.q5_0(field),
+        Quantization::Q5_1 => decoder.q5_1(field),
         Quantization::Q4K => decoder.q4_k(field),
+        Quantization::Q5K => decoder.q5_k(field),
         Quantization::Q6K => decoder.q6_k(field),
     };
     (0..fields).map(decode_field).collect()
@@ -93,11 +99,69 @@ impl Decoder<'_> {
         self.scaled(codes, scale)
     }
 
+    fn q4_1(&mut self, field: usize) -> Value {
+        let bytes = self.run_bytes(2, 8, 0);
+        let codes = self.bits(bytes, 4 * field, 4);
+        self.scaled_and_offset(codes)
+    }
+
+    fn q5_0(&mut self, field: usize) -> Value {
+        let codes = self.five_bit_codes(1, field);
+        let codes = self.with_number("subtract", codes, 16);
+        let scale = self.half(0);
+        self.scaled(codes, scale)
+    }
+
+    fn q5_1(&mut self, field: usize) -> Value {
+        let codes = self.five_bit_codes(2, field);
+        self.scaled_and_offset(codes)
+    }
+
+    /// From `start` on, each field has a word of fifth bits. The four lower bits follow those.
+    fn five_bit_codes(&mut self, start: usize, field: usize) -> Value {
+        let bytes = self.run_bytes(start + 2, 8, 0);
+        let low = self.bits(bytes, 4 * field, 4);
+        let fifth_bits = self.group_words(start, 2, field, 1);
+        let word = self.position(WORD);
+        let byte = self.position(BYTE);
+        let even = self.with_number("multiply", word, 2);
+        let place = self.b.emit("add", &self.grid, &[even, byte]);
+        let shifted = self.b.emit("shift-right-logical", &self.grid, &[fifth_bits, place]);
+        let high = self.with_number("and", shifted, 1);
+        self.joined(low, high)
+    }
+
+    /// For a block that starts with its scale and its offset.
+    fn scaled_and_offset(&mut self, codes: Value) -> Value {
+        let scale = self.half(0);
+        let offset = self.half(1);
+        let scaled = self.scaled(codes, scale);
+        self.b.emit("add", &self.grid.with_dtype(DType::F32), &[scaled, offset])
+    }
+
     fn q4_k(&mut self, field: usize) -> Value {
         let bytes = self.run_bytes(8, 16, 0);
         let codes = self.bits(bytes, 4 * field, 4);
+        self.scaled_by_run(codes, field)
+    }
+
+    fn q5_k(&mut self, field: usize) -> Value {
+        let bytes = self.run_bytes(24, 16, 0);
+        let low = self.bits(bytes, 4 * field, 4);
+        // Each group has two bits of the same bytes.
+        let shared = self.shared_bytes(8);
+        let group = self.position(GROUP);
+        let shift = self.with_number("multiply", group, 2);
+        let own = self.b.emit("shift-right-logical", &self.grid, &[shared, shift]);
+        let high = self.bits(own, field, 1);
+        let codes = self.joined(low, high);
+        self.scaled_by_run(codes, field)
+    }
+
+    /// For `Q4_K` and `Q5_K`, whose blocks start alike.
+    fn scaled_by_run(&mut self, codes: Value, field: usize) -> Value {
         let [scale, minimum] = [0, 1].map(|side| {
-            let factor = self.q4_k_factor(field, side);
+            let factor = self.run_factor(field, side);
             let unit = self.half(side);
             self.scaled(factor, unit)
         });
@@ -107,7 +171,7 @@ impl Decoder<'_> {
 
     /// The six bits of a run's scale, or on side 1 of its minimum. Those of the first two groups have a byte each, whose spare
     /// bits complete four more for the last two.
-    fn q4_k_factor(&mut self, field: usize, side: usize) -> Value {
+    fn run_factor(&mut self, field: usize, side: usize) -> Value {
         let own = self.word_by_parity(2 + 2 * side);
         let early = self.bits(own, 8 * field, 6);
         let high = self.bits(own, 8 * field + 6, 2);
@@ -180,6 +244,21 @@ impl Decoder<'_> {
     /// A byte for each weight of a run, in the lowest bits. The arguments are as for [`group_words`](Self::group_words).
     fn run_bytes(&mut self, start: usize, stride: usize, offset: usize) -> Value {
         let words = self.group_words(start, stride, offset, self.grid.shape[WORD]);
+        self.own_bytes(words)
+    }
+
+    /// As [`run_bytes`](Self::run_bytes), for one run from `start` that all groups share.
+    fn shared_bytes(&mut self, start: usize) -> Value {
+        let run = Type::new(DType::I16, &[self.grid.shape[0], self.grid.shape[WORD]]);
+        let words = self.b.slice(self.words, 1, start, 1, &run);
+        let words =
+            self.b.emit_along("broadcast", &self.grid.with_dtype(DType::I16), &[words], [0, WORD].into());
+        let words = self.b.emit("convert", &self.grid, &[words]);
+        self.own_bytes(words)
+    }
+
+    /// Moves each weight's byte of its word to the lowest bits.
+    fn own_bytes(&mut self, words: Value) -> Value {
         let byte = self.position(BYTE);
         let shift = self.with_number("multiply", byte, 8);
         self.b.emit("shift-right-logical", &self.grid, &[words, shift])

@@ -17,15 +17,28 @@ pub struct Check {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Requirement {
     /// In `0..size`.
-    Index { size: usize },
+    Index {
+        size: usize,
+    },
     /// In `-size..size`.
-    SignedIndex { size: usize },
+    SignedIndex {
+        size: usize,
+    },
     /// Where `len` elements fit in `size`. A negative start counts from the end.
-    Start { size: usize, len: usize },
+    Start {
+        size: usize,
+        len: usize,
+    },
     /// In `0..classes`, or `ignored`.
-    Label { classes: usize, ignored: i64 },
+    Label {
+        classes: usize,
+        ignored: i64,
+    },
     /// In `0..=most`. `noun` says what it is.
-    UpTo { noun: &'static str, most: usize },
+    UpTo {
+        noun: &'static str,
+        most: usize,
+    },
     /// An integer other than 0.
     Divisor,
     /// 0 or 1.
@@ -34,6 +47,9 @@ pub enum Requirement {
     Probability,
     /// The greatest of a row of logits, which can be sampled unless this is NaN or `-inf`.
     GreatestLogit,
+    /// A normal `f32` above 0, or an infinity.
+    Positive,
+    NotNegative,
 }
 
 impl Requirement {
@@ -46,6 +62,8 @@ impl Requirement {
             Requirement::Divisor
             | Requirement::Mask
             | Requirement::Probability
+            | Requirement::Positive
+            | Requirement::NotNegative
             | Requirement::GreatestLogit => Vec::new(),
         }
     }
@@ -66,6 +84,8 @@ impl Requirement {
             Requirement::Divisor => vec![f64::MIN..=-1.0, 1.0..=f64::MAX],
             Requirement::Mask => vec![0.0..=0.0, 1.0..=1.0],
             Requirement::Probability => vec![0.0..=1.0],
+            Requirement::Positive => vec![f32::MIN_POSITIVE.into()..=f64::INFINITY],
+            Requirement::NotNegative => vec![0.0..=f64::INFINITY],
             Requirement::GreatestLogit => vec![f64::MIN..=f64::INFINITY],
         }
     }
@@ -87,6 +107,8 @@ impl Requirement {
             Requirement::Divisor => format!("an integer cannot be divided by {value}"),
             Requirement::Mask => format!("a mask must hold only 0 and 1, got {value}"),
             Requirement::Probability => format!("a probability must be from 0 to 1, got {value}"),
+            Requirement::Positive => format!("needs a number above 0, got {value}"),
+            Requirement::NotNegative => format!("needs a number of at least 0, got {value}"),
             Requirement::GreatestLogit => format!("cannot sample from a row whose greatest logit is {value}"),
         }
     }

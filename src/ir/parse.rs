@@ -200,6 +200,8 @@ impl<'a> Attributes<'a> {
             "divisor" => Requirement::Divisor,
             "mask" => Requirement::Mask,
             "probability" => Requirement::Probability,
+            "positive" => Requirement::Positive,
+            "not_negative" => Requirement::NotNegative,
             "greatest_logit" => Requirement::GreatestLogit,
             other => return Err(format!("unknown requirement `{other}`")),
         };

@@ -145,6 +145,8 @@ fn write_check(f: &mut Formatter<'_>, Check { op, requirement, .. }: &Check) -> 
         Requirement::Divisor => write!(f, "divisor"),
         Requirement::Mask => write!(f, "mask"),
         Requirement::Probability => write!(f, "probability"),
+        Requirement::Positive => write!(f, "positive"),
+        Requirement::NotNegative => write!(f, "not_negative"),
         Requirement::GreatestLogit => write!(f, "greatest_logit"),
     }
 }

@@ -16,22 +16,45 @@ const MIN_NOISE: usize = 4;
 pub fn pinv(a: &Tensor) -> Tensor {
     let wide = matrices("pinv", a);
     let _site = trace::attribute_to_caller();
-    pseudoinverse(&wide).cast(a.dtype())
+    pseudoinverse(&wide, None).cast(a.dtype())
+}
+
+/// As [`pinv`], with each singular value up to `cutoff` times the largest taken as 0: PyTorch's `rtol`.
+#[track_caller]
+pub fn pinv_with_cutoff(a: &Tensor, cutoff: f64) -> Tensor {
+    let wide = matrices("pinv", a);
+    assert!(cutoff >= 0.0, "pinv: the cutoff must be at least 0, got {cutoff}");
+    let _site = trace::attribute_to_caller();
+    pseudoinverse(&wide, Some(cutoff)).cast(a.dtype())
 }
 
 /// The shortest `x` that brings `a @ x` nearest to `b`, for `b` as in [`solve`](super::solve). `a` may have any shape, and any rank
 /// as [`pinv`] judges it.
 #[track_caller]
 pub fn lstsq(a: &Tensor, b: &Tensor) -> Tensor {
+    least_squares(a, b, None)
+}
+
+/// As [`lstsq`], with the rank as [`pinv_with_cutoff`] judges it: PyTorch's `rcond`.
+#[track_caller]
+pub fn lstsq_with_cutoff(a: &Tensor, b: &Tensor, cutoff: f64) -> Tensor {
+    assert!(cutoff >= 0.0, "lstsq: the cutoff must be at least 0, got {cutoff}");
+    least_squares(a, b, Some(cutoff))
+}
+
+#[track_caller]
+fn least_squares(a: &Tensor, b: &Tensor, cutoff: Option<f64>) -> Tensor {
     let wide = matrices("lstsq", a);
-    for_sides("lstsq", a, b, |b| batched_as(&pseudoinverse(&wide), b).precise_matmul(&b.cast(DType::F64)))
+    for_sides("lstsq", a, b, |b| {
+        batched_as(&pseudoinverse(&wide, cutoff), b).precise_matmul(&b.cast(DType::F64))
+    })
 }
 
 /// In `f64`.
-fn pseudoinverse(a: &Tensor) -> Tensor {
+fn pseudoinverse(a: &Tensor, cutoff: Option<f64>) -> Tensor {
     let (height, width) = (a.size(-2), a.size(-1));
     if height < width {
-        return pseudoinverse(&a.t()).t();
+        return pseudoinverse(&a.t(), cutoff).t();
     }
     // The elements have been rounded, and the factorization's own sums round again.
     let tolerance = (epsilon(a) * width.max(MIN_NOISE) as f64).max(f64::EPSILON * height as f64);
@@ -39,14 +62,24 @@ fn pseudoinverse(a: &Tensor) -> Tensor {
     if a.numel() == 0 {
         return a.t();
     }
+    let inverse = match cutoff {
+        Some(cutoff) => truncated_inverse(&a.detach(), cutoff),
+        None => tall_pseudoinverse(&a.detach(), tolerance),
+    };
     // Unlike the gradient through the singular vectors, this holds where singular values are equal.
-    tall_pseudoinverse(&a.detach(), tolerance).with_grad([&a.clone()], move |grad, inverse| {
+    inverse.with_grad([&a.clone()], move |grad, inverse| {
         // No product is square in the longer axis.
         let spread = grad.t().precise_matmul(&inverse.precise_matmul(&inverse.t()));
         let mixed = inverse.precise_matmul(&grad.t());
         let within = &mixed - mixed.t() - mixed.precise_matmul(&inverse.precise_matmul(&a));
         [&spread - a.precise_matmul(&inverse.precise_matmul(&spread)) + inverse.t().precise_matmul(&within)]
     })
+}
+
+fn truncated_inverse(a: &Tensor, cutoff: f64) -> Tensor {
+    let (u, s, vh) = svd(a);
+    let kept = s.le(s.max(Keep(-1)) * cutoff).if_else(lit(0), &s);
+    over(&vh.t(), &kept.unsqueeze(-2)).precise_matmul(&u.t())
 }
 
 fn tall_pseudoinverse(a: &Tensor, tolerance: f64) -> Tensor {

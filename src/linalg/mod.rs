@@ -23,8 +23,8 @@ mod spectral;
 mod triangular;
 
 pub use determinant::{det, slogdet};
-pub use least_squares::{lstsq, pinv};
+pub use least_squares::{lstsq, lstsq_with_cutoff, pinv, pinv_with_cutoff};
 pub use lu::{inv, solve};
-pub use qr::qr;
-pub use spectral::{eigh, svd};
+pub use qr::{qr, qr_complete};
+pub use spectral::{eigh, svd, svd_full};
 pub use triangular::{Triangle, cholesky, cholesky_solve, solve_triangular};

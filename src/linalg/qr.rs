@@ -29,6 +29,30 @@ pub fn qr(a: &Tensor) -> (Tensor, Tensor) {
     (q.cast(a.dtype()), r.cast(a.dtype()))
 }
 
+/// As [`qr`], with a square `q` and an `r` of the shape of `a`: PyTorch's `mode="complete"`.
+#[track_caller]
+pub fn qr_complete(a: &Tensor) -> (Tensor, Tensor) {
+    let (q, r) = qr(a);
+    let _site = trace::attribute_to_caller();
+    (completed(&q), r.padded_with(a.rank() - 2, [0, a.size(-2) - r.size(-2), 0], 0.0))
+}
+
+/// Orthonormal columns, followed by more that make them a square. Any such would do, so the gradient turns the new ones no more
+/// than keeps them orthogonal to the old.
+pub(super) fn completed(q: &Tensor) -> Tensor {
+    let last = q.rank() - 1;
+    let width = q.size(-1);
+    let missing = q.size(-2) - width;
+    if missing == 0 {
+        return q.clone();
+    }
+    let wide = q.widened();
+    let (square, _) = factors(&wide.detach().padded_with(last, [0, missing, 0], 0.0));
+    let rest = square.sliced(last, width, missing, 1);
+    let turned = &rest - wide.precise_matmul(&wide.t().precise_matmul(&rest));
+    Tensor::cat([q.clone(), rest.with_grad_of(&turned).cast(q.dtype())], -1)
+}
+
 /// Of a matrix that is no wider than tall, without a gradient.
 ///
 /// XLA would multiply the reflections out to a square. Their product is also `I - V T V.T`, where the inverse of `T` is the upper

@@ -98,6 +98,14 @@ pub fn svd(a: &Tensor) -> (Tensor, Tensor, Tensor) {
     (u.cast(a.dtype()), s.squeeze(-2).cast(a.dtype()), v.t().cast(a.dtype()))
 }
 
+/// As [`svd`], with `u` and `vh` both square: PyTorch's `full_matrices=True`.
+#[track_caller]
+pub fn svd_full(a: &Tensor) -> (Tensor, Tensor, Tensor) {
+    let (u, s, vh) = svd(a);
+    let _site = trace::attribute_to_caller();
+    (qr::completed(&u), s, qr::completed(&vh.t()).t())
+}
+
 /// Of singular vectors that lie one above the other. The right ones are a square.
 fn left_and_right(vectors: &Tensor) -> [Tensor; 2] {
     let width = vectors.size(-1);

@@ -66,7 +66,7 @@ pub trait Module {
 }
 
 /// Where a visit has got to. A visit starts from `Path::default()`.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Path {
     name: String,
     is_frozen: bool,

@@ -79,6 +79,11 @@ impl Attention {
         Attention { window: Some(len), ..self }
     }
 
+    /// With a window of at most `len`.
+    pub(super) fn within(self, len: usize) -> Attention {
+        Attention { window: Some(self.window.map_or(len, |own| own.min(len))), ..self }
+    }
+
     /// For documents that are packed in a row: a query attends only to keys with its own id. `ids` are `[batch, keys]` integers,
     /// and each query has that of the key at its position.
     #[track_caller]

@@ -10,7 +10,11 @@ use crate::types::{DType, Type};
 #[derive(Clone, Debug)]
 pub struct KvCache {
     capacity: usize,
+    /// How many positions the buffers hold.
     len: usize,
+    window: Option<usize>,
+    /// How many positions have slid out of the buffers.
+    dropped: usize,
     stored: Option<[Tensor; 2]>,
     /// `[batch, capacity]`, once there has been a key mask.
     is_kept: Option<Tensor>,
@@ -19,12 +23,29 @@ pub struct KvCache {
 impl KvCache {
     /// An empty cache for up to `capacity` positions.
     pub fn new(capacity: usize) -> KvCache {
-        KvCache { capacity, len: 0, stored: None, is_kept: None }
+        KvCache { capacity, len: 0, window: None, dropped: 0, stored: None, is_kept: None }
+    }
+
+    /// Attends only within a [`window`](Attention::window) of so many positions, and when it is full, drops those before that. So it
+    /// takes any number of positions, and up to `capacity - window + 1` in one call. A key mask then covers only the new positions.
+    #[track_caller]
+    pub fn sliding(self, window: usize) -> KvCache {
+        let capacity = self.capacity;
+        assert!(
+            (1..=capacity).contains(&window),
+            "KvCache: a window must be from 1 to the capacity of {capacity}, got {window}"
+        );
+        KvCache { window: Some(window), ..self }
     }
 
     /// One that holds these [`tensors`](KvCache::tensors), for `len` positions.
     pub(crate) fn holding(capacity: usize, len: usize, tensors: &[Tensor]) -> KvCache {
-        KvCache { capacity, len, stored: tensors.first_chunk().cloned(), is_kept: tensors.get(2).cloned() }
+        KvCache {
+            len,
+            stored: tensors.first_chunk().cloned(),
+            is_kept: tensors.get(2).cloned(),
+            ..KvCache::new(capacity)
+        }
     }
 
     /// The keys, the values and any mask, unless it has not been used.
@@ -32,14 +53,41 @@ impl KvCache {
         self.stored.iter().flatten().chain(&self.is_kept).cloned().collect()
     }
 
-    /// How many positions are stored, which is the position of the next.
+    /// How many positions it has taken, which is the position of the next.
     pub fn position(&self) -> usize {
-        self.len
+        self.dropped + self.len
     }
 
     /// Forgets all but the first `len` positions, at no cost.
+    ///
+    /// # Panics
+    /// If it [slides](KvCache::sliding), and has dropped a position that the next would see.
+    #[track_caller]
     pub fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
+        assert!(self.can_truncate(len), "KvCache: the window of position {len} has been dropped");
+        if len == 0 {
+            self.dropped = 0;
+        }
+        self.len = self.len.min(len - self.dropped);
+    }
+
+    pub(crate) fn can_truncate(&self, len: usize) -> bool {
+        len == 0 || self.dropped == 0 || self.window.is_some_and(|window| len >= self.dropped + window - 1)
+    }
+
+    /// Moves the positions that the next can see to the start.
+    #[track_caller]
+    fn slide(&mut self, window: usize) {
+        let kept = window - 1;
+        let Some(shift) = self.len.checked_sub(kept) else { return };
+        for tensor in self.stored.iter_mut().flatten() {
+            *tensor = tensor.slice_update(-2, 0, &tensor.narrow(-2, shift, kept));
+        }
+        if let Some(mask) = &mut self.is_kept {
+            *mask = mask.slice_update(1, 0, &mask.narrow(1, shift, kept));
+        }
+        self.dropped += shift;
+        self.len = kept;
     }
 
     /// Keeps the rows of the batch that the vector `rows` names, in its order. So it reorders or repeats them, as a beam search
@@ -65,15 +113,22 @@ impl KvCache {
         if let Some([key, value]) = Autocast::Half.cast([key, value]) {
             return self.attend(attention, query, &key, &value);
         }
+        let mut attention = attention.clone();
+        if let Some(window) = self.window {
+            attention = attention.within(window);
+            if key.size(-2) > self.capacity - self.len {
+                self.slide(window);
+            }
+        }
         let (start, added, capacity) = (self.len, key.size(-2), self.capacity);
         assert!(
             added <= capacity - start,
             "KvCache: {added} more positions after {start} exceed the capacity of {capacity}"
         );
         let empty = |new: &Tensor| new.new_zeros(&new.ty().with_size(new.rank() - 2, capacity).shape[..]);
+        let _site = crate::trace::attribute_to_caller();
         let [keys, values] = self.stored.clone().unwrap_or_else(|| [empty(key), empty(value)]);
         let (keys, values) = (keys.slice_update(-2, start, key), values.slice_update(-2, start, value));
-        let mut attention = attention.clone();
         attention.key_mask = self.with_mask(attention.key_mask, key);
         // The first call is a program of its own anyway, and a kernel may gain by knowing that it starts at 0.
         let span = Span { start: self.stored.is_some().then_some(start), len: added };

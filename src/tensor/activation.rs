@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::{Autocast, Int, Tensor, composite, lit};
+use super::{Autocast, Int, Tensor, composite, lit, require};
 use crate::ir::Reduction;
 use crate::types::Axes;
 
@@ -11,7 +11,7 @@ impl Tensor {
     /// `max(x, 0)`. The gradient at 0 is 0.
     #[track_caller]
     pub fn relu(&self) -> Tensor {
-        // Reading the mask off the result extras the backward pass a second stored tensor.
+        // Reading the mask off the result spares the backward pass a second stored tensor.
         composite!("relu", (), [x = self], {
             x.maximum(lit(0)).with_rule(&[x], |grad, y| vec![Some(y.le(lit(0)).if_else(lit(0), grad))])
         })
@@ -61,6 +61,31 @@ impl Tensor {
                     .with_grad([x], move |grad, _| [grad * (&gate * (&input * (-&gate + lit(1)) + lit(1)))])
             })
         })
+    }
+
+    /// `x / 6 + 1 / 2`, kept between 0 and 1.
+    #[track_caller]
+    pub fn hardsigmoid(&self) -> Tensor {
+        composite!("hardsigmoid", (), [x = self], {
+            x.rounded_once(|x| {
+                x.le(lit(-3)).if_else(lit(0), x.ge(lit(3)).if_else(lit(1), (x + lit(3)) / lit(6)))
+            })
+        })
+    }
+
+    /// `x * hardsigmoid(x)`
+    #[track_caller]
+    pub fn hardswish(&self) -> Tensor {
+        composite!("hardswish", (), [x = self], x.rounded_once(|x| x * x.hardsigmoid()))
+    }
+
+    /// The first half of `axis`, times the sigmoid of the second.
+    #[track_caller]
+    pub fn glu(&self, axis: impl Int) -> Tensor {
+        let axis = self.axis("glu", axis);
+        let len = self.shape()[axis];
+        require!(len.is_multiple_of(2), [self], "glu: axis {axis} must have an even size");
+        self.rounded_once(|x| x.sliced(axis, 0, len / 2, 1) * x.sliced(axis, len / 2, len / 2, 1).sigmoid())
     }
 
     /// `log(1 + e^(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`. PyTorch's defaults are 1

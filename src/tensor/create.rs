@@ -1,7 +1,9 @@
 //! Tensors from host data, and filled ones.
 
+use std::borrow::Borrow;
+
 use super::arguments::sizes;
-use super::{Int, Ints, Tensor};
+use super::{Int, Ints, Operand, Tensor, lit, require};
 use crate::ir::Op;
 use crate::trace;
 use crate::types::{DType, Element, Literal, Number, Shape, Type};
@@ -72,7 +74,7 @@ impl<T: TensorData + ?Sized> sealed::Nested for &T {
     }
 }
 
-/// Constructors. All but `arange` and `eye` make data, which a step takes as an input. So state that starts as
+/// Constructors. All but `arange`, `linspace` and `eye` make data, which a step takes as an input. So state that starts as
 /// `zeros` gives the same program in the first step as in the later ones.
 impl Tensor {
     /// A tensor with the shape and dtype of `data`. Rust reads a bare `1.0` as `f64`, so write `1.0f32`.
@@ -141,10 +143,42 @@ impl Tensor {
         Tensor::repeating(self.dtype().encode(Number::Int(1)), self.ty().clone())
     }
 
+    /// This tensor's shape and dtype, with `value` in every element.
+    #[track_caller]
+    pub fn full_like(&self, value: impl Operand) -> Tensor {
+        self.zeros_like().masked_fill(&Tensor::constant(1.0, Type::scalar(DType::Bool)), value)
+    }
+
     /// The `i64`s from 0 up to `len`. Add and multiply for other starts and steps.
     #[track_caller]
     pub fn arange(len: impl Int) -> Tensor {
         Tensor::iota(0, &sizes("arange", &[len.get()]))
+    }
+
+    /// `count` evenly spaced `f32`s, of which the first is `start` and the last is `end`.
+    #[track_caller]
+    pub fn linspace(start: f64, end: f64, count: usize) -> Tensor {
+        let last = count.saturating_sub(1).max(1) as f64;
+        let step = end / last - start / last;
+        let positions = Tensor::arange(count).cast(DType::F32);
+        // Each half counts from its own end, so that both ends are exact.
+        let from_end = (&positions - lit(last)) * step + end;
+        positions.lt(lit(last / 2.0)).if_else(&positions * step + start, from_end)
+    }
+
+    /// For each vector, its value at every point of the grid that they span. Each has an axis, in order: PyTorch's `indexing="ij"`.
+    #[track_caller]
+    pub fn meshgrid(vectors: impl IntoIterator<Item = impl Borrow<Tensor>>) -> Vec<Tensor> {
+        let vectors = Vec::from_iter(vectors.into_iter().map(|vector| vector.borrow().clone()));
+        let grid = Vec::from_iter(vectors.iter().map(Tensor::numel));
+        let mut coordinates = Vec::new();
+        for (axis, vector) in vectors.iter().enumerate() {
+            require!(vector.rank() <= 1, [vector], "meshgrid: needs vectors");
+            let mut shape = vec![1; grid.len()];
+            shape[axis] = grid[axis];
+            coordinates.push(vector.reshape(shape).broadcast_to(&grid));
+        }
+        coordinates
     }
 
     /// The `f32` identity matrix.

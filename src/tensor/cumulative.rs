@@ -18,6 +18,19 @@ impl Tensor {
         self.finish(sums, Axes::default(), false)
     }
 
+    /// Each element along `axis` less the one before it, `times` over. For `bool`s, whether they differ.
+    #[track_caller]
+    pub fn diff(&self, times: usize, axis: impl Int) -> Tensor {
+        let axis = self.axis("diff", axis);
+        let mut x = self.clone();
+        for len in (0..self.shape()[axis]).rev().take(times) {
+            let before = x.sliced(axis, 0, len, 1);
+            let after = x.sliced(axis, 1, len, 1);
+            x = if x.dtype() == crate::types::DType::Bool { after ^ before } else { after - before };
+        }
+        x
+    }
+
     /// The running product.
     #[track_caller]
     pub fn cumprod(&self, axis: impl Int) -> Tensor {

@@ -315,6 +315,21 @@ impl Tensor {
         self.detach().abs().lt(lit(f64::INFINITY))
     }
 
+    /// With `nan` for each NaN. An infinity becomes the number given for its sign, or else the furthest finite one.
+    #[track_caller]
+    pub fn nan_to_num(&self, nan: f64, positive: Option<f64>, negative: Option<f64>) -> Tensor {
+        let greatest = match self.dtype() {
+            DType::F16 => half::f16::MAX.into(),
+            DType::BF16 => half::bf16::MAX.into(),
+            DType::F32 => f32::MAX.into(),
+            DType::F64 => f64::MAX,
+            _ => return self.clone(),
+        };
+        self.masked_fill(&self.isnan(), nan)
+            .masked_fill(&self.eq(lit(f64::INFINITY)), positive.unwrap_or(greatest))
+            .masked_fill(&self.eq(lit(f64::NEG_INFINITY)), negative.unwrap_or(-greatest))
+    }
+
     /// `if_true` where this `bool` tensor holds, and `if_false` elsewhere: PyTorch's `where`.
     #[track_caller]
     pub fn if_else(&self, if_true: impl Operand, if_false: impl Operand) -> Tensor {

@@ -100,6 +100,31 @@ impl Tensor {
         }
     }
 
+    /// Exactly `count` parts along `axis`. The first ones are longer by one, if it does not divide evenly.
+    #[track_caller]
+    pub fn tensor_split(&self, count: usize, axis: impl Int) -> Vec<Tensor> {
+        assert!(count > 0, "tensor_split: needs at least one part");
+        let axis = self.axis("tensor_split", axis);
+        let len = self.shape()[axis];
+        let lens = Vec::from_iter((0..count).map(|part| len / count + usize::from(part < len % count)));
+        self.split_with_sizes(lens, axis)
+    }
+
+    /// The parts before, between and after `positions` along `axis`. Those count as in a Python slice.
+    #[track_caller]
+    pub fn tensor_split_at(&self, positions: impl Ints, axis: impl Int) -> Vec<Tensor> {
+        let axis = self.axis("tensor_split_at", axis);
+        let len = self.shape()[axis] as i64;
+        let mut parts = Vec::new();
+        let mut start = 0;
+        for position in positions.list().into_iter().chain([len]) {
+            let end = if position < 0 { position + len } else { position }.clamp(0, len) as usize;
+            parts.push(self.sliced(axis, start, end.saturating_sub(start), 1));
+            start = end;
+        }
+        parts
+    }
+
     /// Each slice along `axis`, without that axis.
     #[track_caller]
     pub fn unbind(&self, axis: impl Int) -> Vec<Tensor> {

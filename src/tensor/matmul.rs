@@ -68,6 +68,25 @@ impl Tensor {
         self.biased_product(Op::Dot(Dot::over(x.rank() - 1, w.rank() - 1)), weight, bias)
     }
 
+    /// `beta * self + alpha * (a @ b)`, for batches of matrices. With a `beta` of 0, this tensor is not read.
+    #[track_caller]
+    pub fn baddbmm(&self, a: &Tensor, b: &Tensor, beta: f64, alpha: f64) -> Tensor {
+        require!(
+            a.rank() == 3 && b.rank() == 3 && a.size(0) == b.size(0),
+            [a, b],
+            "baddbmm: needs two equally long batches of matrices"
+        );
+        let product = a.matmul(b);
+        require!(
+            self.broadcasts_to(product.shape()),
+            [self, product],
+            "baddbmm: must broadcast to the product"
+        );
+        let scaled = |x: &Tensor, factor: f64| if factor == 1.0 { x.clone() } else { x * factor };
+        let _site = crate::trace::attribute_to_caller();
+        if beta == 0.0 { scaled(&product, alpha) } else { scaled(self, beta) + scaled(&product, alpha) }
+    }
+
     /// `op(self, weight) + bias`. In half precision the product is not rounded before the bias, which may cancel most
     /// of it, is added.
     #[track_caller]

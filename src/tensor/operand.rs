@@ -36,6 +36,15 @@ pub(crate) fn lit(number: impl Into<f64>) -> Value<'static> {
     Value::Constant(Number::Float(number), dtype)
 }
 
+/// A number becomes an `f32` on the host.
+#[track_caller]
+pub(crate) fn number_or_tensor(operand: &impl Operand) -> Tensor {
+    match operand.value() {
+        Value::Tensor(tensor) => tensor.clone(),
+        Value::Data(number, _) | Value::Constant(number, _) => Tensor::new(number.as_f64() as f32),
+    }
+}
+
 impl sealed::Operand for Value<'_> {
     fn value(&self) -> Value<'_> {
         *self

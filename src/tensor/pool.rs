@@ -259,11 +259,23 @@ impl Tensor {
     /// Averages over windows chosen so that the last two axes get the sizes `output`.
     #[track_caller]
     pub fn adaptive_avg_pool2d(&self, output: impl Ints) -> Tensor {
-        let op = "adaptive_avg_pool2d";
+        self.adaptive_avg_pool("adaptive_avg_pool2d", 2, output)
+    }
+
+    /// As [`adaptive_avg_pool2d`](Tensor::adaptive_avg_pool2d), for the last axis.
+    #[track_caller]
+    pub fn adaptive_avg_pool1d(&self, output: usize) -> Tensor {
+        self.adaptive_avg_pool("adaptive_avg_pool1d", 1, output)
+    }
+
+    #[track_caller]
+    fn adaptive_avg_pool(&self, op: &str, axes: usize, output: impl Ints) -> Tensor {
         self.require_float(op);
-        require!(self.rank() >= 2, [self], "{op}: needs at least 2 axes");
+        require!(self.rank() >= axes, [self], "{op}: needs at least {axes} axes");
         let mut x = self.widened();
-        for (axis, count) in (self.rank() - 2..).zip(per_axis(op, "the output size", &output.list(), 2, 0)) {
+        for (axis, count) in
+            (self.rank() - axes..).zip(per_axis(op, "the output size", &output.list(), axes, 0))
+        {
             let size = x.shape()[axis];
             if count > 0 && size.is_multiple_of(count) {
                 x = x.with_axes_resized(axis..axis + 1, &[count, size / count]).averaged([axis + 1].into());

@@ -99,6 +99,24 @@ impl Tensor {
         self.logarithm(10)
     }
 
+    /// `self * log(y)`, which is 0 where `self` is 0, unless `y` is NaN.
+    #[track_caller]
+    pub fn xlogy(&self, y: &Tensor) -> Tensor {
+        let product = self.to_float() * y.to_float();
+        let is_undefined = self.eq(lit(0)) & (y.le(lit(0)) | y.isinf());
+        let y = y.cast(product.dtype().widened());
+        (self.cast(y.dtype()) * is_undefined.if_else(lit(1), y).log()).cast(product.dtype())
+    }
+
+    /// `log(e^self + e^other)`, without overflow.
+    #[track_caller]
+    pub fn logaddexp(&self, other: &Tensor) -> Tensor {
+        let sum = self.to_float() + other.to_float();
+        let a = self.cast(sum.dtype()).broadcast_to(sum.shape());
+        let b = other.cast(sum.dtype()).broadcast_to(sum.shape());
+        Tensor::stack([a, b], 0).logsumexp(0)
+    }
+
     /// `log(x) / log(base)` can fall just short of a whole number, so that is used only for the fraction.
     #[track_caller]
     fn logarithm(&self, base: usize) -> Tensor {

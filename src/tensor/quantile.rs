@@ -14,6 +14,22 @@ pub enum Side {
     Right,
 }
 
+/// What [`Tensor::quantile_with`] gives for a rank that lies between two elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QuantileMethod {
+    /// The point as far between them.
+    Linear,
+    /// The lesser.
+    Lower,
+    /// The greater.
+    Higher,
+    /// The nearer, or the one of even rank.
+    Nearest,
+    /// Their mean.
+    Midpoint,
+}
+
 /// Up to this many elements, an `f32` fraction gives its rank in `f32`, where 0.1 of 10 is exactly 1.
 const MAX_F32_RANKS: usize = 1 << 16;
 
@@ -48,6 +64,12 @@ impl Tensor {
     /// `q` adds a first axis. Out of `[0, 1]`, a number panics and a tensor is an [`Error::Data`](crate::Error::Data).
     #[track_caller]
     pub fn quantile(&self, q: impl Operand, axes: impl ReduceAxes) -> Tensor {
+        self.quantile_with(q, axes, QuantileMethod::Linear)
+    }
+
+    /// As [`quantile`](Tensor::quantile), with another way to read between elements.
+    #[track_caller]
+    pub fn quantile_with(&self, q: impl Operand, axes: impl ReduceAxes, method: QuantileMethod) -> Tensor {
         self.require_float("quantile");
         let (axes, keep) = self.nonempty_axes("quantile", &axes);
         let rows = self.widened().with_axes_last(axes);
@@ -66,6 +88,13 @@ impl Tensor {
         let (last, (sorted, _)) = (rows.rank() - 1, rows.sort(-1, Order::Ascending));
         let (fractions, end) = (q.reshaped(&[q.numel()]), lit((rows.size(-1) - 1) as f64));
         let ranks = rows.isnan().any(-1).unsqueeze(-1).if_else(end, &fractions * end);
+        let ranks = match method {
+            QuantileMethod::Linear => ranks,
+            QuantileMethod::Lower => ranks.floor(),
+            QuantileMethod::Higher => ranks.ceil(),
+            QuantileMethod::Nearest => ranks.round(),
+            QuantileMethod::Midpoint => (ranks.floor() + ranks.ceil()) * lit(0.5),
+        };
         let below = sorted.gathered(last, last, &ranks.floor().cast(DType::I64));
         let above = sorted.gathered(last, last, &ranks.ceil().cast(DType::I64).minimum(end));
         let values = between(&below, &above, &(&ranks - ranks.floor()).cast(rows.dtype())).movedim(-1, 0);
@@ -108,5 +137,22 @@ impl Tensor {
             positions = (is_after & further.le(lit(len as f64))).if_else(further, positions);
         }
         positions
+    }
+
+    /// For each element, its `i64` position among the ascending `boundaries`.
+    #[track_caller]
+    pub fn bucketize(&self, boundaries: &Tensor, side: Side) -> Tensor {
+        require!(boundaries.rank() == 1, [boundaries], "bucketize: the boundaries must be a vector");
+        boundaries.searchsorted(self, side)
+    }
+
+    /// Whether each element equals one of `others`.
+    #[track_caller]
+    pub fn isin(&self, others: &Tensor) -> Tensor {
+        if others.numel() == 0 {
+            return Tensor::constant(0.0, self.ty().with_dtype(DType::Bool));
+        }
+        let (sorted, _) = others.detach().reshape(-1).sort(0, Order::Ascending);
+        sorted.gathered(0, 0, &sorted.searchsorted(self, Side::Left)).eq(self)
     }
 }

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use super::arguments::sizes;
-use super::{Ints, Keep, Tensor, keys, lit};
+use super::{Ints, Keep, Tensor, broadcast_shapes, keys, lit, require};
 use crate::ir::{Binary, Op, Requirement};
 use crate::trace::{self, Generator, context};
 use crate::types::{DType, Literal, Number, Type, threefry};
@@ -55,6 +55,10 @@ impl RandomStream {
         let is_exported = context::generator(|generator| generator.exported_key.is_some());
         let exported_key = is_exported.then(|| keys::block(&keys::position()).handle);
         RandomStream(Generator { exported_key, ..Generator::new(keys::next_sample_key()) })
+    }
+
+    pub(crate) fn from_seed(seed: u64) -> RandomStream {
+        RandomStream(Generator::new(seed))
     }
 
     /// Runs `body` with the calling thread drawing from this stream. The next call goes on where this one stops.
@@ -108,6 +112,45 @@ impl Tensor {
         let shape = shape.list();
         let radius = ((-Tensor::rand(&shape[..]) + lit(1)).log() * lit(-2)).sqrt();
         radius * (Tensor::rand(&shape[..]) * lit(TAU)).cos()
+    }
+
+    /// Uniform in `[0, 1)`, with this tensor's shape and float dtype.
+    #[track_caller]
+    pub fn rand_like(&self) -> Tensor {
+        self.require_float("rand_like");
+        let uniform = Tensor::rand(self.shape());
+        let steps = match self.dtype() {
+            DType::BF16 => 1 << half::bf16::MANTISSA_DIGITS,
+            DType::F16 => 1 << half::f16::MANTISSA_DIGITS,
+            DType::F64 => {
+                return uniform.cast(DType::F64)
+                    + Tensor::rand(self.shape()).cast(DType::F64) * lit(0.5f64.powi(24));
+            }
+            _ => return uniform,
+        };
+        // Rounding to the nearest could give 1.
+        ((uniform * lit(steps)).floor() / lit(steps)).cast(self.dtype())
+    }
+
+    /// From the standard normal distribution, with this tensor's shape and float dtype.
+    #[track_caller]
+    pub fn randn_like(&self) -> Tensor {
+        self.require_float("randn_like");
+        Tensor::randn(self.shape()).cast(self.dtype())
+    }
+
+    /// A sample for each mean and standard deviation, which broadcast. It has no gradient, unlike a
+    /// [reparameterised](crate::distributions::Reparameterized) one.
+    #[track_caller]
+    pub fn normal(mean: &Tensor, std: &Tensor) -> Tensor {
+        mean.require_float("normal");
+        require!(
+            broadcast_shapes(mean.shape(), std.shape()).is_some(),
+            [mean, std],
+            "normal: the shapes must broadcast"
+        );
+        let std = std.checked("normal", Requirement::NotNegative);
+        (mean + (mean + &std).randn_like() * &std).detach()
     }
 
     /// `i64`s, uniform in `range`.
@@ -172,6 +215,17 @@ impl Tensor {
             if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 },
         );
         Tensor::random_bits("dropout", self.shape()).ge(threshold).if_else(self * scale, self * lit(0))
+    }
+
+    /// As [`dropout`](Tensor::dropout), for whole channels of `[batch, channels, ..]`.
+    #[track_caller]
+    pub fn dropout2d(&self, p: f64) -> Tensor {
+        self.require_float("dropout2d");
+        require!(self.rank() >= 2, [self], "dropout2d: needs [batch, channels, ..]");
+        let x = self.widened();
+        let mut shape = self.shape().to_vec();
+        shape[2..].fill(1);
+        (Tensor::constant(1.0, Type::new(x.dtype(), &shape)).dropout(p) * x).cast(self.dtype())
     }
 
     /// A `u64` Threefry key in each element, all from one draw.

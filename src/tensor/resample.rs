@@ -1,7 +1,7 @@
 //! Reading between the elements of signals, images and volumes.
 
 use super::arguments::{IntList, per_axis};
-use super::{Autocast, Ints, Padding, Tensor, lit, require};
+use super::{Autocast, Ints, Keep, Padding, Tensor, lit, require};
 use crate::trace;
 use crate::types::{Axes, DType};
 
@@ -33,6 +33,7 @@ pub struct ResizeOptions {
     goal: Goal,
     mode: Interpolation,
     align_corners: bool,
+    antialias: bool,
 }
 
 impl ResizeOptions {
@@ -52,6 +53,7 @@ impl ResizeOptions {
             goal: Goal::Factors(factors.into()),
             mode: Interpolation::Nearest,
             align_corners: false,
+            antialias: false,
         }
     }
 
@@ -63,6 +65,11 @@ impl ResizeOptions {
     /// Lines up the centres of the corner pixels, and not their outer edges. Only for the linear and cubic modes.
     pub fn align_corners(self, align_corners: bool) -> ResizeOptions {
         ResizeOptions { align_corners, ..self }
+    }
+
+    /// Makes shrinking average over all that it covers, as Pillow does. Only for the linear and cubic modes.
+    pub fn antialias(self, antialias: bool) -> ResizeOptions {
+        ResizeOptions { antialias, ..self }
     }
 
     /// Each axis's new size, and how far apart its elements lie among the old ones.
@@ -180,9 +187,31 @@ fn weighted(values: &Tensor, weights: &Tensor) -> Tensor {
     weights.eq(lit(0)).if_else(lit(0), values * weights)
 }
 
+/// Resizes the last axis to `new` elements that lie `spacing` apart, with a filter that widens to match.
+fn antialiased(x: &Tensor, mode: Interpolation, new: usize, spacing: f64) -> Tensor {
+    /// The slope of Pillow's cubic at a distance of 1.
+    const SLOPE: f64 = -0.5;
+    let width = spacing.max(1.0);
+    let radius = width * if mode == Interpolation::Cubic { 2.0 } else { 1.0 };
+    let shape = [new, 2 * radius.ceil() as usize + 1];
+    let centres = (Tensor::iota(0, &shape).cast(x.dtype()) + lit(0.5)) * lit(spacing);
+    let positions = (&centres - lit(radius - 0.5)).floor() + Tensor::iota(1, &shape);
+    let distance = (&positions + lit(0.5) - centres).abs() / lit(width);
+    let weights = if mode == Interpolation::Cubic {
+        let near = (&distance * lit(SLOPE + 2.0) - lit(SLOPE + 3.0)) * distance.square() + lit(1);
+        let far = (&distance - lit(1)) * (distance.minimum(lit(2)) - lit(2)).square() * lit(SLOPE);
+        distance.lt(lit(1)).if_else(near, far)
+    } else {
+        (-distance + lit(1)).maximum(lit(0))
+    };
+    let positions = positions.cast(DType::I64);
+    let weights = positions.is_below(x.size(-1)).if_else(weights, lit(0));
+    weighted(&x.gathered(x.rank() - 1, 0, &positions), &(&weights / weights.sum(Keep(-1)))).sum(-1)
+}
+
 /// Resampling, of `[batch, channels, spatial..]`.
 impl Tensor {
-    /// Resizes the spatial axes. Shrinking does not average over what it skips.
+    /// Resizes the spatial axes. Without [`antialias`](ResizeOptions::antialias), shrinking does not average over what it skips.
     #[track_caller]
     pub fn interpolate(&self, options: &ResizeOptions) -> Tensor {
         if let Some([x]) = Autocast::F32.cast([self]) {
@@ -195,6 +224,7 @@ impl Tensor {
             !(is_nearest && options.align_corners),
             "interpolate: only linear and cubic modes align corners"
         );
+        assert!(!(is_nearest && options.antialias), "interpolate: only linear and cubic modes antialias");
         require!(
             is_nearest || self.dtype().is_float(),
             [self],
@@ -217,6 +247,7 @@ impl Tensor {
                 };
                 taps(options.mode, &position).into_iter().map(term).sum()
             };
+            let between_corners = if new > 1 { (old - 1) as f64 / (new - 1) as f64 } else { 0.0 };
             x = match options.mode {
                 _ if new == old => continue,
                 _ if is_nearest && new % old == 0 && spacing == old as f64 / new as f64 => {
@@ -224,9 +255,11 @@ impl Tensor {
                 }
                 Interpolation::Nearest => read(&(positions * lit(spacing))),
                 Interpolation::NearestExact => read(&centres),
-                _ if options.align_corners => {
-                    blend(positions * lit((old - 1) as f64 / (new - 1).max(1) as f64))
+                _ if options.antialias => {
+                    let spacing = if options.align_corners { between_corners } else { spacing };
+                    antialiased(&x.movedim(axis, -1), options.mode, new, spacing).movedim(-1, axis)
                 }
+                _ if options.align_corners => blend(positions * lit(between_corners)),
                 Interpolation::Linear => blend((centres - lit(0.5)).maximum(lit(0))),
                 Interpolation::Cubic => blend(centres - lit(0.5)),
             };

@@ -4,7 +4,7 @@ use super::operand::Value;
 use super::{Autocast, Int, Operand, Order, Tensor, lit, require};
 use crate::ir::{Indexing, Op, Reduction};
 use crate::trace;
-use crate::types::{DType, Shape, Type};
+use crate::types::{Axes, DType, Shape, Type};
 
 /// How [`Tensor::scatter_reduce`] combines the values that meet at one place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,6 +105,27 @@ impl Tensor {
         x.added_at(axis, &indices, &source).reshaped(self.shape())
     }
 
+    /// With the slices of `source` along `axis` at the positions `indices`. Of several for one position, the last is kept.
+    #[track_caller]
+    pub fn index_copy(&self, axis: impl Int, indices: &Tensor, source: &Tensor) -> Tensor {
+        let axis = self.axis("index_copy", axis);
+        let len = self.shape()[axis];
+        let indices = indices.indices_below("index_copy", len).reshape(-1);
+        let expected = self.ty().with_size(axis, indices.numel());
+        require!(
+            *source.ty() == expected,
+            [source],
+            "index_copy: the source must be {expected} for {}",
+            self.ty()
+        );
+        if source.numel() == 0 || len == 0 {
+            return self.added_at(axis, &indices, source);
+        }
+        let writers = Tensor::iota(0, &[len]).last_writers(&indices);
+        let is_kept = writers.lt(lit(0)).spread(Axes::from([axis]).complement(self.rank()), self.shape());
+        is_kept.if_else(self, source.gathered(axis, 0, &writers))
+    }
+
     /// The primitive, which skips an index out of range.
     #[track_caller]
     pub(crate) fn added_at(&self, axis: usize, indices: &Tensor, source: &Tensor) -> Tensor {
@@ -128,6 +149,34 @@ impl Tensor {
         let fits = self.rank() == 1 && weights.shape() == self.shape();
         require!(fits, [self, weights], "bincount: needs a vector, and a weight for each element");
         Tensor::constant(0.0, Type::new(weights.dtype(), &[len])).added_at(0, &indices, &weights)
+    }
+
+    /// How many elements lie in each of `bins` equal bins from `low` to `high`, in this tensor's float dtype. The last bin includes
+    /// `high`. If the two are equal, the least and the greatest element stand for them.
+    #[track_caller]
+    pub fn histc(&self, bins: usize, low: f64, high: f64) -> Tensor {
+        self.require_float("histc");
+        assert!(bins > 0, "histc: needs at least one bin");
+        assert!(low <= high && (high - low).is_finite(), "histc: needs a finite range, got {low} to {high}");
+        let x = self.detach().widened().reshape(-1);
+        if low < high || x.numel() == 0 {
+            let zero = Tensor::constant(0.0, Type::scalar(x.dtype()));
+            return x.bin_counts(bins, &(&zero + low), &(&zero + high)).cast(self.dtype());
+        }
+        let least = x.min(..);
+        let greatest = x.max(..);
+        let margin = least.eq(&greatest).cast(x.dtype());
+        x.bin_counts(bins, &(least - &margin), &(greatest + &margin)).cast(self.dtype())
+    }
+
+    /// Those of [`histc`](Tensor::histc) for a vector, as `i64`s.
+    #[track_caller]
+    pub(crate) fn bin_counts(&self, bins: usize, low: &Tensor, high: &Tensor) -> Tensor {
+        let is_inside = self.ge(low) & self.le(high);
+        let position = (self - low) * lit(bins as f64) / (high - low);
+        let bin =
+            position.gt(lit(0)).if_else(position.minimum(lit(bins as f64 - 1.0)), lit(0)).cast(DType::I64);
+        Tensor::constant(0.0, Type::new(DType::I64, &[bins])).added_at(0, &bin, &is_inside.cast(DType::I64))
     }
 
     /// `write` is given this tensor, the positions and the source, all with `axis` last and equal on the others.

@@ -1,8 +1,13 @@
 //! Sorting.
 
-use super::{Int, Tensor, lit};
+use super::{Int, Kernel, Tensor, lit};
+use crate::backend::cpu::kernels;
 use crate::ir::Op;
 use crate::trace;
+use crate::types::{DType, Type};
+
+/// From this many elements for each that is chosen, nearly all can be passed over by one comparison.
+const MIN_ELEMENTS_PER_CHOICE: usize = 64;
 
 /// With smaller blocks than this, `topk` would save too little sorting to pay for its other ops.
 const MIN_BLOCK: usize = 8;
@@ -54,16 +59,20 @@ impl Tensor {
     fn first_positions(&self, k: usize, order: Order) -> Tensor {
         let last = self.rank() - 1;
         let len = self.shape()[last];
-        let first = |rows: &Tensor| {
-            let first = Some(k).filter(|&k| k < rows.shape()[last]);
-            Tensor::apply(Op::Argsort { axis: last, descending: order == Order::Descending, first }, &[rows])
-        };
+        let _site = trace::attribute_to_caller();
+        let first = |rows: &Tensor| rows.sorted_positions(k, order);
+        if self.dtype().widened() == DType::F32
+            && (1..=len / MIN_ELEMENTS_PER_CHOICE).contains(&k)
+            && self.numel() > 0
+        {
+            let kernel = if order == Order::Descending { &GREATEST } else { &LEAST };
+            return kernel.call(&[self, &Tensor::constant(0.0, Type::new(DType::U8, &[k]))]).remove(0);
+        }
         if self.dtype().fits_in_f32() {
             return first(self);
         }
         // XLA would sort any other dtype in full. The elements lie in the `k` blocks whose own first elements come first, or
         // after the last whole block. So one pass and two sorts of about `sqrt(k * len)` elements find them.
-        let _site = trace::attribute_to_caller();
         let block = len.checked_div(k).unwrap_or(0).isqrt();
         if block < MIN_BLOCK || self.numel() == 0 {
             return first(self);
@@ -91,4 +100,25 @@ impl Tensor {
         let candidates = Tensor::cat([inside.reshaped(&[rows, k * block]), after], 1);
         candidates.gathered(1, 1, &first(&self.gathered(1, 1, &candidates)))
     }
+
+    /// The same, as the primitive.
+    #[track_caller]
+    fn sorted_positions(&self, k: usize, order: Order) -> Tensor {
+        let first = Some(k).filter(|&k| k < self.size(-1));
+        Tensor::apply(
+            Op::Argsort { axis: self.rank() - 1, descending: order == Order::Descending, first },
+            &[self],
+        )
+    }
 }
+
+/// The second operand's length says how many to choose.
+static GREATEST: Kernel =
+    Kernel::with_body("greatest", |x| vec![x[0].sorted_positions(x[1].numel(), Order::Descending)])
+        .rows(1, 1)
+        .cpu(|x, y| kernels::topk(&x[0], true, &mut y[0]));
+
+static LEAST: Kernel =
+    Kernel::with_body("least", |x| vec![x[0].sorted_positions(x[1].numel(), Order::Ascending)])
+        .rows(1, 1)
+        .cpu(|x, y| kernels::topk(&x[0], false, &mut y[0]));

@@ -64,6 +64,7 @@ pub use record::{
 };
 pub use recorder::{Attribution, Frame};
 pub use step::{deliver_later, discard_deliveries, finish_step, mark_step, queue_step};
+pub use stored::upload;
 pub use undo::{Label, Receipt};
 
 /// The step that `mark_step` would run now. This thread then forgets its pending ops.

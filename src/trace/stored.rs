@@ -117,6 +117,16 @@ pub enum Need {
     Rearranged,
 }
 
+/// Puts an array that is on the host on this thread's device, ahead of the step that needs it.
+pub fn upload(array: &Handle) -> Result<()> {
+    let stored = settled(array)?;
+    let is_on_host = matches!(*stored.lock(), Stored::Host(_));
+    if is_on_host {
+        to_device(&stored, &array.kind().ty, &Runtime::current()?, super::context::device(), Need::Plain)?;
+    }
+    Ok(())
+}
+
 /// The value then stays on `device`.
 pub fn to_device(
     stored: &SharedStored,

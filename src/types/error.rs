@@ -1,5 +1,6 @@
 //! Failures whose cause lies outside the program. Mistakes inside it, such as a wrong shape, panic.
 
+use std::path::Path;
 use std::sync::LazyLock;
 use std::{fmt, io};
 
@@ -30,9 +31,17 @@ pub enum Error {
     Replica(String),
     /// A checkpoint could not be written, read or matched to a model.
     Checkpoint(String),
+    /// A file of data or a log could not be read or written.
+    File(String),
+    /// A published model could not be found, downloaded or understood, or cannot take what it was given.
+    Model(String),
 }
 
 impl Error {
+    pub(crate) fn in_file(path: &Path, problem: impl fmt::Display) -> Error {
+        Error::File(format!("{}: {problem}", path.display()))
+    }
+
     /// What kind it is, and the rest of its message.
     fn parts(&self) -> (&'static str, &str) {
         match self {
@@ -47,6 +56,7 @@ impl Error {
             Error::Device(message) => ("invalid device: ", message),
             Error::Replica(message) => ("", message),
             Error::Checkpoint(message) => ("checkpoint ", message),
+            Error::File(message) | Error::Model(message) => ("", message),
         }
     }
 }

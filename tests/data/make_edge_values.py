@@ -1,4 +1,4 @@
-"""Writes edge_values.safetensors: PyTorch's values and gradients at edge values, for tests/suite/edge_values.rs.
+"""Writes edge_values.safetensors: PyTorch's values and gradients at edge values, for tests/suite/tensor/edge_values.rs.
 
 Each family has inputs for each float dtype. Each op has, for each dtype, two rows of results: as PyTorch computes them
 in at least f32, and as it does in f64. A row is the output and then each input's gradient, flattened and rounded to

@@ -1,6 +1,6 @@
 """Writes generated.safetensors: PyTorch's values and gradients for generated cases of many ops, edge values included.
 
-Needs torch and safetensors. The stored file was made with PyTorch 2.9.0.
+Needs torch and safetensors. The stored file was made with PyTorch 2.10.0.
 """
 
 import json
@@ -44,14 +44,28 @@ def stft(x: Tensor, size: int, hop: int, window: int, padding: str, normalized: 
     return parts(x.stft(size, hop, window, hann, bool(padding), padding, normalized, return_complex=True))
 
 
-def interpolate(x: Tensor, goal: list[Any], mode: str, aligns: bool) -> Tensor:
+def interpolate(x: Tensor, goal: list[Any], mode: str, aligns: bool, antialias: bool = False) -> Tensor:
     mode = ["linear", "bilinear", "trilinear"][x.dim() - 3] if mode == "linear" else mode
     size, scale = (goal, None) if isinstance(goal[0], int) else (None, goal)
-    return functional.interpolate(x, size, scale, mode, aligns or None)
+    return functional.interpolate(x, size, scale, mode, aligns or None, antialias=antialias)
 
 
 def bag(table: Tensor, indices: Tensor, offsets: Tensor, mode: str) -> Tensor:
     return functional.embedding_bag(indices, table, offsets if indices.dim() == 1 else None, mode=mode, padding_idx=1)
+
+
+def ctc_loss(x: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int, how: str, zeroes: bool) -> Tensor:
+    return functional.ctc_loss(x.log_softmax(-1), targets, frames, labels, blank, how, zeroes)
+
+
+def distribution(value: Tensor, *rest: Any) -> tuple[Tensor, ...]:  # noqa: ANN401
+    """`rest` is the parameters of two distributions, and then the name of their family."""
+    *parameters, name = rest
+    family = getattr(torch.distributions, name)
+    half = len(parameters) // 2
+    has_logits = name in ["Categorical", "Bernoulli"]
+    p, q = (family(logits=own[0]) if has_logits else family(*own) for own in [parameters[:half], parameters[half:]])
+    return p.log_prob(value), p.entropy(), torch.distributions.kl_divergence(p, q)
 
 
 OPS: dict[str, Callable[..., Any]] = {
@@ -78,6 +92,24 @@ OPS: dict[str, Callable[..., Any]] = {
     "irfft": lambda a, b, size, axis: torch.fft.irfft(torch.complex(a, b), size, axis),
     "polar": lambda a, b: (torch.complex(a, b).abs(), torch.complex(a, b).angle()),
     "stft": stft,
+    "fft_with": lambda a, b, size, norm: (
+        *parts(torch.fft.fft(torch.complex(a, b), size, norm=norm)),
+        *parts(torch.fft.ifft(torch.complex(a, b), size, norm=norm)),
+        *parts(torch.fft.rfft(a, size, norm=norm)),
+        torch.fft.irfft(torch.complex(a, b), size, norm=norm),
+    ),
+    "quantile_with": lambda x, q, method: torch.quantile(x, q.detach(), 1, interpolation=method),
+    "pinv_with_cutoff": lambda a, cutoff: linalg.pinv(a, rtol=cutoff),
+    "lstsq_with_cutoff": lambda a, b, cutoff: linalg.lstsq(a, b, cutoff, driver="gelsd").solution,
+    "qr_complete": lambda a: linalg.qr(a, "complete"),
+    "meshgrid": lambda *vectors: torch.meshgrid(vectors, indexing="ij"),
+    "linspace": lambda x, start, end: torch.linspace(start, end, len(x)) + x,
+    "baddbmm": lambda x, a, b, beta, alpha: torch.baddbmm(x, a, b, beta=beta, alpha=alpha),
+    "index_copy": lambda x, i, s, axis: x.index_copy(axis, i, s),
+    "bucketize": lambda x, boundaries, side: torch.bucketize(x, boundaries, right=side == "right"),
+    "ctc_loss": ctc_loss,
+    "distribution": distribution,
+    **{name: getattr(functional, name) for name in "glu hardswish hardsigmoid adaptive_avg_pool1d".split()},
     "cdist": lambda a, b, p: torch.cdist(a, b, float(p)),
     "unfold": Tensor.unfold,
     **{name: getattr(linalg, name) for name in "cholesky solve inv det slogdet qr pinv".split()},
@@ -228,9 +260,90 @@ def signals() -> None:
     case("stft", randn(6), 8, 4, 1, "constant", False)
 
 
+def elementwise() -> None:
+    tensor = torch.tensor
+    for op in "asin acos atan sinh cosh asinh acosh atanh sinc hardswish hardsigmoid".split():
+        inside = [1.001, 1.5, 30] if op == "acosh" else [-0.99, -0.3, 0, 1e-20, 1e-2, 0.7]
+        outside = [] if op in ["asin", "acos", "atanh", "acosh"] else [-3.5, -2.5, 1.25, 4]
+        case(op, tensor(inside + outside))
+        case(op, tensor([x for x in inside + outside if x != 1e-20], dtype=torch.float64))
+        odd = [-INF, -89.0, -3, -1, 1, 3, 89, INF, NAN] + ([] if op == "sinc" else [-1e30, 1e30])
+        case(op, tensor(odd), differentiates=False)
+    case("xlogy", tensor([0.0, 2, -1]), tensor([[3.0], [0.5]]))
+    case("xlogy", tensor([0.0, 0, 0, 0, 1]), tensor([0, -1, INF, NAN, 0]), differentiates=False)
+    case("logaddexp", tensor([0.0, 200, -200]), tensor([[1.0], [-INF]]))
+    case("logaddexp", tensor([-INF, INF, NAN]), tensor([-INF, INF, 0]), differentiates=False)
+    case("nan_to_num", tensor([NAN, INF, -INF, 2]), 0.5, 7.0, -8.0)
+    case("nan_to_num", tensor([NAN, INF, -INF, 2]).half(), 0.0, None, None, differentiates=False)
+    case("glu", torch.randn(4, 3), 0)
+    case("full_like", torch.zeros(2, 1).int(), 7)
+
+
+def arrangements() -> None:
+    randn, tensor = torch.randn, torch.tensor
+    case("meshgrid", randn(2), randn(3), randn(1))
+    for count in [1, 2, 7]:
+        case("linspace", randn(count), -1.5, 4.0)
+    for parts_or_positions in [3, 9, [2, 1, -2, 20]]:
+        case("tensor_split", randn(2, 7), parts_or_positions, 1)
+    for times in [0, 1, 2, 5]:
+        case("diff", randn(4, 2), times, 0)
+    case("diff", tensor([True, True, False]), 1, 0)
+    case("histc", tensor([-2, -1, 0, 0.2, 0.6, 1, 2, NAN]), 4, -1.0, 1.0, differentiates=False)
+    case("histc", randn(3, 9), 5, 0.0, 0.0, differentiates=False)
+    case("histc", torch.ones(3), 3, 0.0, 0.0, differentiates=False)
+    case("baddbmm", randn(4), randn(2, 3, 5), randn(2, 5, 4), 0.5, -2.0)
+    case("baddbmm", tensor(NAN), randn(1, 2, 2), randn(1, 2, 2), 0.0, 1.0, differentiates=False)
+    case("index_copy", randn(2, 5), tensor([4, 0, 2]), randn(2, 3), 1)
+    case("isin", tensor([[1, NAN, 3], [9, -INF, 0]]), tensor([3, NAN, -0.0, 1, 1]))
+    case("isin", torch.arange(4), torch.arange(0))
+    for side in ["left", "right"]:
+        case("bucketize", tensor([[0, 1], [3, 9]]), tensor([1, 3, 5]), side)
+    for size in [1, 3, 4]:
+        case("adaptive_avg_pool1d", randn(1, 2, 8), size)
+
+
+def options() -> None:
+    randn, tensor = torch.randn, torch.tensor
+    for size, norm in [(4, "forward"), (9, "ortho"), (6, "backward")]:
+        case("fft_with", randn(2, 6), randn(2, 6), size, norm)
+    for method in ["lower", "higher", "nearest", "midpoint"]:
+        case("quantile_with", randn(2, 5), tensor([0, 0.125, 0.3, 0.375, 0.5, 1]), method)
+    for mode, aligns, goal in product(["linear", "bicubic"], [False, True], [[3, 13], [0.3, 0.6]]):
+        case("interpolate", randn(1, 1, 10, 7), goal, mode, aligns, True)
+    graded = linalg.qr(randn(5, 3))[0] * tensor([3, 1, 1e-3])
+    case("pinv_with_cutoff", graded, 0.01, differentiates=False)
+    case("pinv_with_cutoff", randn(2, 4), 1e-6)
+    case("lstsq_with_cutoff", graded, randn(5, 2), 0.01, differentiates=False)
+    case("qr_complete", randn(2, 5, 2), differentiates=False)
+    case("qr_complete", randn(2, 3))
+
+
+def probabilities() -> None:
+    randn, tensor = torch.randn, torch.tensor
+
+    def positive(*shape: int) -> Tensor:
+        return torch.rand(shape, dtype=torch.float64) * 3 + 0.2
+
+    targets = tensor([[1, 1, 2], [3, 2, 0], [0, 0, 0]])
+    for how in ["none", "mean", "sum"]:
+        case("ctc_loss", randn(6, 3, 4), targets, tensor([6, 4, 3]), tensor([3, 2, 0]), 0, how, False)
+    case("ctc_loss", randn(5, 1, 4).double(), tensor([[0, 2]]), tensor([5]), tensor([2]), 3, "sum", False)
+    too_short = [randn(4, 3, 4), targets, tensor([3, 4, 0]), tensor([3, 2, 0]), 0, "none"]
+    case("ctc_loss", *too_short, True)
+    case("ctc_loss", *too_short, False, differentiates=False)
+    case("distribution", randn(2, 3), randn(3), positive(3).float(), randn(3), positive(1).float(), "Normal")
+    case("distribution", torch.rand(3), -torch.rand(3), torch.rand(3) + 1, tensor(-2.0), tensor(3.0), "Uniform")
+    case("distribution", tensor([[0, 3], [2, 2]]), randn(2, 4), randn(4), "Categorical")
+    case("distribution", tensor([0.0, 1, 1]), randn(3) * 4, randn(3), "Bernoulli")
+    case("distribution", positive(2, 3), positive(3), positive(3), positive(3), positive(1), "Gamma")
+    case("distribution", positive(3) / 4, positive(3), positive(3), positive(3), positive(3), "Beta")
+    case("distribution", positive(2, 3).softmax(-1), positive(2, 3), positive(3), "Dirichlet")
+
+
 def main() -> None:
     torch.manual_seed(0)
-    for group in [scatters, statistics, images, matrices, signals]:
+    for group in [scatters, statistics, images, matrices, signals, elementwise, arrangements, options, probabilities]:
         group()
     save_file(stored, Path(__file__).with_name("generated.safetensors"), {"cases": json.dumps(cases)})
 

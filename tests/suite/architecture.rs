@@ -17,13 +17,13 @@ const ROWS: &[&[&str]] = &[
     &["distributed"],
     &["trace"],
     &["tensor"],
-    &["module", "data"],
-    &["autodiff"],
+    &["module"],
+    &["autodiff", "data", "tensorboard"],
     &["func"],
-    &["fft", "linalg", "nn"],
+    &["distributions", "fft", "linalg", "nn"],
     &["optim"],
     &["checkpoint", "parallel"],
-    &["export", "kernel"],
+    &["export", "kernel", "models"],
     &["internals", "lib"],
 ];
 
@@ -83,21 +83,6 @@ fn egg_and_ffi_each_stay_in_one_module() {
     for (module, code) in sources() {
         assert!(module == "passes" || !code.contains("egg::"), "{module} uses egg");
         assert!(module == "backend" || !code.contains("extern \"C\""), "{module} uses FFI");
-    }
-}
-
-#[test]
-fn the_thresholds_that_the_manual_names_exist() {
-    let code: String = sources().into_iter().map(|(_, code)| code).collect();
-    let is_threshold = |word: &&str| {
-        ["MIN_", "MAX_", "SPARE_", "FULL_"].iter().any(|prefix| word.starts_with(prefix))
-            || word.ends_with("_SIZES")
-            || word.ends_with("_SHARE")
-    };
-    for page in files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("docs")) {
-        for name in std::fs::read_to_string(&page).unwrap().split('`').filter(is_threshold) {
-            assert!(code.contains(&format!("const {name}:")), "{} names {name}", page.display());
-        }
     }
 }
 

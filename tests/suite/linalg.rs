@@ -158,3 +158,22 @@ fn misuse_names_the_op() {
         assert!(panic_message(misuse).contains(expected), "{}", panic_message(misuse));
     }
 }
+
+#[test]
+fn a_full_svd_completes_the_thin_one_and_stays_orthogonal_as_it_moves() {
+    on_interpreter(|| {
+        for shape in [[5, 2], [2, 4]] {
+            let a = wave(0.0, &shape).exp();
+            let squares = |a: &Tensor| {
+                let (u, _, vh) = linalg::svd_full(a);
+                Tensor::cat([u.t().matmul(&u).reshape(-1), vh.matmul(&vh.t()).reshape(-1)], 0)
+            };
+            let (products, change) = markstep::jvp(&a, &wave(1.0, &shape), squares);
+            let identities = Tensor::cat(shape.map(|size| Tensor::eye(size).reshape(-1)), 0);
+            assert_close(&products, &values(&identities), 1e-5);
+            assert_close(&change, &vec![0.0; change.numel()], 1e-4);
+            let (u, s, vh) = linalg::svd_full(&a);
+            assert_close(&(u.narrow(1, 0, 2) * s).matmul(&vh.narrow(0, 0, 2)), &values(&a), 1e-5);
+        }
+    });
+}

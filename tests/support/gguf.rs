@@ -4,7 +4,7 @@ use markstep::internals::count_gguf_tensors;
 
 /// Made by `tests/data/make_gguf.py`.
 pub const FILE: &[u8] = include_bytes!("../data/formats.gguf");
-const HEADER_BYTES: usize = 1024;
+const HEADER_BYTES: usize = 1280;
 
 /// Each three bytes are a place in the header, and its new value. Any left over shorten the file.
 pub fn a_damaged_file_is_read_or_refused(bytes: &[u8]) {

@@ -27,16 +27,26 @@ fn weights(format: Quantization, blocks: &Tensor) -> Tensor {
         let field = |index: u32| bit_field(&runs(&bytes, len), index * bits, bits);
         Tensor::cat((0..8 / bits).map(field), 2).flatten(1, 2)
     };
+    // A bit for each weight, and then its four lower ones.
+    let five_bits =
+        |start: usize| fields(bytes(start, 4), 1, 1) * lit(16) + fields(bytes(start + 4, 16), 16, 4);
     match format {
         Quantization::Q8_0 => signed(bytes(2, 32)) * half(0),
         Quantization::Q4_0 => (fields(bytes(2, 16), 16, 4) - lit(8)) * half(0),
-        Quantization::Q4K => {
+        Quantization::Q4_1 => fields(bytes(4, 16), 16, 4) * half(0) + half(2),
+        Quantization::Q5_0 => (five_bits(2) - lit(16)) * half(0),
+        Quantization::Q5_1 => five_bits(4) * half(0) + half(2),
+        Quantization::Q4K | Quantization::Q5K => {
             let [scales, minima] = [0, 1].map(|side| {
                 let (first, low) = (bytes(4 + 4 * side, 4), bit_field(&bytes(12, 4), 4 * side as u32, 4));
                 let last = low + bit_field(&first, 6, 2) * lit(16);
                 (Tensor::cat([bit_field(&first, 0, 6), last], 1) * half(2 * side)).unsqueeze(2)
             });
-            runs(&fields(bytes(16, 128), 32, 4), 32) * scales - minima
+            let mut codes = fields(bytes(format.block_bytes() - 128, 128), 32, 4);
+            if format == Quantization::Q5K {
+                codes += fields(bytes(16, 32), 32, 1) * lit(16);
+            }
+            runs(&codes, 32) * scales - minima
         }
         Quantization::Q6K => {
             let codes = fields(bytes(0, 128), 64, 4) + fields(bytes(128, 64), 32, 2) * lit(16);

@@ -50,15 +50,26 @@ fn encode_block(format: Quantization, x: &[f32], block: &mut [u8]) {
             block[2..].iter_mut().zip(x).for_each(|(byte, x)| *byte = code(x / step, -127, 127));
         }
         // The codes reach further below zero than above, so the sign of the scale puts the peak there.
-        Quantization::Q4_0 => {
-            let step = store_half(peak(x) / -8.0, &mut block[..2]);
-            let codes: [u8; 32] = std::array::from_fn(|i| code(x[i] / step + 8.0, 0, 15));
-            pack(&codes, 16, 4, &mut block[2..]);
+        Quantization::Q4_0 | Quantization::Q5_0 => {
+            let count = code_count(format);
+            let zero = f32::from(count / 2);
+            let step = store_half(peak(x) / -zero, &mut block[..2]);
+            let codes: [u8; 32] = std::array::from_fn(|i| code(x[i] / step + zero, 0, count - 1));
+            pack_small_block(&codes, &mut block[2..]);
         }
-        Quantization::Q4K => {
+        Quantization::Q4_1 | Quantization::Q5_1 => {
+            let greatest = code_count(format) - 1;
+            let least = store_half(x.iter().copied().fold(f32::INFINITY, f32::min), &mut block[2..4]);
+            let heights: [f32; 32] = std::array::from_fn(|i| x[i] - least);
+            let step = store_half(peak(&heights) / f32::from(greatest), &mut block[..2]);
+            pack_small_block(&heights.map(|height| code(height / step, 0, greatest)), &mut block[4..]);
+        }
+        Quantization::Q4K | Quantization::Q5K => {
+            let greatest = code_count(format) - 1;
             let runs = x.as_chunks::<32>().0;
             let depths: [f32; 8] = std::array::from_fn(|run| -runs[run].into_iter().fold(0.0, f32::min));
-            let steps: [f32; 8] = std::array::from_fn(|run| peak(&runs[run].map(|x| x + depths[run])) / 15.0);
+            let steps: [f32; 8] =
+                std::array::from_fn(|run| peak(&runs[run].map(|x| x + depths[run])) / f32::from(greatest));
             let [steps, depths] = [(0, steps), (1, depths)].map(|(side, wanted)| {
                 let unit = store_half(peak(&wanted) / 63.0, &mut block[2 * side..][..2]);
                 let codes = wanted.map(|x| code(x / unit, 0, 63));
@@ -69,8 +80,10 @@ fn encode_block(format: Quantization, x: &[f32], block: &mut [u8]) {
                 codes.map(|code| f32::from(code) * unit)
             });
             let codes: [u8; 256] =
-                std::array::from_fn(|i| code((x[i] + depths[i / 32]) / steps[i / 32], 0, 15));
-            pack(&codes, 32, 4, &mut block[16..]);
+                std::array::from_fn(|i| code((x[i] + depths[i / 32]) / steps[i / 32], 0, greatest));
+            let (fifth_bits, nibbles) = block[16..].split_at_mut(format.block_bytes() - 144);
+            pack(&codes.map(|code| code >> 4), 32, 1, fifth_bits);
+            pack(&codes.map(|code| code & 15), 32, 4, nibbles);
         }
         Quantization::Q6K => {
             let wanted: [f32; 16] = std::array::from_fn(|run| peak(&x[16 * run..][..16]) / -32.0);
@@ -83,6 +96,18 @@ fn encode_block(format: Quantization, x: &[f32], block: &mut [u8]) {
             block[192..208].copy_from_slice(&scales);
         }
     }
+}
+
+/// For the formats of four or five bits.
+fn code_count(format: Quantization) -> i16 {
+    if matches!(format, Quantization::Q5_0 | Quantization::Q5_1 | Quantization::Q5K) { 32 } else { 16 }
+}
+
+/// The codes' fifth bits, if there is room for them, and then their low four.
+fn pack_small_block(codes: &[u8; 32], bytes: &mut [u8]) {
+    let (fifth_bits, nibbles) = bytes.split_at_mut(bytes.len() - 16);
+    pack(&codes.map(|code| code >> 4), 1, 1, fifth_bits);
+    pack(&codes.map(|code| code & 15), 16, 4, nibbles);
 }
 
 /// The element of the greatest magnitude, or a NaN.

@@ -49,6 +49,26 @@ impl Tensor {
         Ok(quantized)
     }
 
+    /// With its first axis in this order, which is done on the host. A quantized matrix stays so.
+    #[cfg(feature = "models")]
+    #[track_caller]
+    pub(crate) fn with_rows_in(&self, order: &[usize]) -> Result<Tensor> {
+        let stored = match self.quantization() {
+            Some(_) => Tensor::plain(self.handle.recipe().expect("it stays pending").operands[0].clone()),
+            None => self.clone(),
+        };
+        let old = stored.read("reordering rows")?;
+        let mut new = Literal::zeros(old.ty().clone())?;
+        let row_bytes = old.bytes().len() / order.len();
+        for (to, &row) in new.bytes_mut().chunks_exact_mut(row_bytes).zip(order) {
+            to.copy_from_slice(&old.bytes()[row * row_bytes..][..row_bytes]);
+        }
+        Ok(match self.quantization() {
+            Some(format) => Tensor::from_blocks(format, new, self.shape()),
+            None => Tensor::from_literal(new),
+        })
+    }
+
     /// That of the blocks which store a tensor of this shape.
     pub(crate) fn blocks_type(format: Quantization, shape: &[usize]) -> Type {
         let (last, rows) = shape.split_last().expect("a block lies along an axis");

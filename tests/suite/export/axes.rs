@@ -48,8 +48,10 @@ pub fn rotated_logits((table, blocks): &Rotated, tokens: &Tensor, caches: &mut [
     x.linear(&table.weight, None)
 }
 
+type Function = fn(&Tensor) -> Tensor;
+
 /// Functions of `[rows, columns]` floats, which between them lower to every kind of instruction.
-pub const FUNCTIONS: &[(&str, fn(&Tensor) -> Tensor)] = &[
+pub const FUNCTIONS: &[(&str, Function)] = &[
     ("mean", |x| x.mean(..) + x.var(-1, 0)),
     ("softmax", |x| x.t().softmax(0).flatten(0, 1)),
     ("erf", |x| x.gelu() + x.sigmoid() + x.tanh()),
@@ -67,7 +69,7 @@ pub const FUNCTIONS: &[(&str, fn(&Tensor) -> Tensor)] = &[
     ("half", |x| ((x.cast(DType::BF16) + 100.0) - 100.0).cast(DType::F32)),
 ];
 
-pub fn export_function(function: fn(&Tensor) -> Tensor) -> markstep::Result<Exported> {
+pub fn export_function(function: Function) -> markstep::Result<Exported> {
     let export = Export::new(&()).axis("rows", 2..=100).axis("columns", 2..=5_000);
     export.input("x", &Tensor::zeros([2, 3]), &["rows", "columns"]).record(|_, x, _| vec![function(&x[0])])
 }
@@ -138,7 +140,7 @@ fn a_recurrent_layer_takes_any_length() {
 
 #[test]
 fn a_function_that_no_formula_fits_is_refused_with_its_line() {
-    let refusals: [(fn(&Tensor) -> Tensor, &str); 4] = [
+    let refusals: [(Function, &str); 4] = [
         (|x| (0..x.size(0)).map(|row| x.i(row)).sum(), "records other ops"),
         (|x| if x.size(1) > 1_000 { x.sin() } else { x.cos() }, "records other ops"),
         (|x| x * (x.size(1) as f64).sqrt(), "not as a sum of their products"),

@@ -52,7 +52,8 @@ macro_rules! specialized {
     ($rows:ident => $body:expr) => {
         specialized!($rows, $body, Encoding::F32, Encoding::F16, Encoding::Bf16,
             Encoding::Blocks(Quantization::Q8_0), Encoding::Blocks(Quantization::Q4_0),
-            Encoding::Blocks(Quantization::Q4K), Encoding::Blocks(Quantization::Q6K))
+            Encoding::Blocks(Quantization::Q4_1), Encoding::Blocks(Quantization::Q5_0), Encoding::Blocks(Quantization::Q5_1),
+            Encoding::Blocks(Quantization::Q4K), Encoding::Blocks(Quantization::Q5K), Encoding::Blocks(Quantization::Q6K))
     };
     ($rows:ident, $body:expr, $($($part:ident)::+ $(($format:path))?),*) => {
         match $rows.encoding {
@@ -132,14 +133,20 @@ unsafe fn scale_at(bytes: *const u8) -> f32 {
     HALVES[usize::from(bytes.cast::<u16>().read_unaligned())]
 }
 
-/// A block's scales, in order. The eight of `Q4K` are followed by its eight offsets.
+/// A block's scales, in order. Its offsets, if it has any, start half way.
 #[inline(always)]
 pub unsafe fn scales<V: Vector>(encoding: Encoding, block: *const u8) -> [f32; LANES] {
     let mut all = [0.0; LANES];
     match encoding {
         Encoding::F32 | Encoding::F16 | Encoding::Bf16 => {}
-        Encoding::Blocks(Quantization::Q8_0 | Quantization::Q4_0) => all[0] = scale_at(block),
-        Encoding::Blocks(Quantization::Q4K) => {
+        Encoding::Blocks(Quantization::Q8_0 | Quantization::Q4_0 | Quantization::Q5_0) => {
+            all[0] = scale_at(block)
+        }
+        Encoding::Blocks(Quantization::Q4_1 | Quantization::Q5_1) => {
+            all[0] = scale_at(block);
+            all[LANES / 2] = scale_at(block.add(2));
+        }
+        Encoding::Blocks(Quantization::Q4K | Quantization::Q5K) => {
             // Each word has four fields of six bits. The last four scales and minima keep their low bits in the third.
             let [scales, minima, lows] = block.add(4).cast::<[u32; 3]>().read_unaligned().map(u32::from_le);
             let last = |first: u32, low: u32| (low & 0x0f0f_0f0f) | (first >> 2 & 0x3030_3030);
@@ -185,6 +192,32 @@ unsafe fn group<V: Vector>(
                 V::from_nibbles(codes, true, scale, -8.0, -0.0),
             ]
         }
+        Encoding::Blocks(Quantization::Q4_1) => [
+            V::from_nibbles(bytes.add(4), false, scales[0], 0.0, scales[LANES / 2]),
+            V::from_nibbles(bytes.add(4), true, scales[0], 0.0, scales[LANES / 2]),
+        ],
+        Encoding::Blocks(Quantization::Q5_0) => {
+            let [low, high] = five_bit_codes::<V>(bytes.add(2), -16.0);
+            let scale = V::splat(scales[0]);
+            [low.mul(scale), high.mul(scale)]
+        }
+        Encoding::Blocks(Quantization::Q5_1) => {
+            let [low, high] = five_bit_codes::<V>(bytes.add(4), 0.0);
+            let scale = V::splat(scales[0]);
+            let offset = V::splat(scales[LANES / 2]);
+            [low.mul_add(scale, offset), high.mul_add(scale, offset)]
+        }
+        Encoding::Blocks(Quantization::Q5K) => {
+            let nibbles = bytes.add(48 + number / 2 * GROUP);
+            let mut runs = [V::splat(0.0); 2];
+            for (run, weights) in runs.iter_mut().enumerate() {
+                let low = V::from_nibbles(nibbles.add(run * LANES), number % 2 == 1, 1.0, 0.0, 0.0);
+                let codes = V::from_masked(bytes.add(16 + run * LANES), 1 << number)
+                    .mul_add(V::splat(16.0 / (1 << number) as f32), low);
+                *weights = codes.mul_add(V::splat(scales[number]), V::splat(scales[LANES / 2 + number]));
+            }
+            runs
+        }
         Encoding::Blocks(Quantization::Q4K) => {
             let (codes, is_high) = (bytes.add(16 + number / 2 * GROUP), number % 2 == 1);
             let (scale, offset) = (scales[number], scales[LANES / 2 + number]);
@@ -208,6 +241,17 @@ unsafe fn group<V: Vector>(
             runs
         }
     }
+}
+
+/// Each plus `shift`. `bytes` has a fifth bit for each weight, and then the four lower ones.
+#[inline(always)]
+unsafe fn five_bit_codes<V: Vector>(bytes: *const u8, shift: f32) -> [V; 2] {
+    let fifth_bits = bytes.cast::<u16>();
+    [
+        V::from_nibbles(bytes.add(4), false, 1.0, shift, 0.0).add_where(fifth_bits.read_unaligned(), 16.0),
+        V::from_nibbles(bytes.add(4), true, 1.0, shift, 0.0)
+            .add_where(fifth_bits.add(1).read_unaligned(), 16.0),
+    ]
 }
 
 struct Store(*mut f32);

@@ -116,9 +116,10 @@ impl Linear<'_> {
     #[cfg(target_arch = "x86_64")]
     unsafe fn in_bytes<V: Integers>(&self) {
         use crate::target::kernel::Encoding::Blocks;
-        use crate::types::Quantization::{Q4_0, Q4K, Q6K, Q8_0};
+        use crate::types::Quantization::{Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
         match self.weights.encoding {
-            Blocks(format @ (Q4_0 | Q4K)) => self.with_rows_in_lanes(Bytes::<V, 4>::new(format)),
+            Blocks(format @ (Q4_0 | Q4_1 | Q4K)) => self.with_rows_in_lanes(Bytes::<V, 4>::new(format)),
+            Blocks(format @ (Q5_0 | Q5_1 | Q5K)) => self.with_rows_in_lanes(Bytes::<V, 5>::new(format)),
             Blocks(Q6K) => self.with_rows_in_lanes(Bytes::<V, 6>::new(Q6K)),
             Blocks(Q8_0) if Bytes::<V, 8>::SUMMED_WORDS > 0 => {
                 self.with_rows_in_lanes(Bytes::<V, 8>::new(Q8_0))

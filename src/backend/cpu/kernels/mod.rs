@@ -35,6 +35,7 @@ mod packing;
 mod softmax;
 #[allow(unsafe_op_in_unsafe_fn)]
 mod tile;
+mod topk;
 #[allow(unsafe_op_in_unsafe_fn)]
 mod vector;
 
@@ -51,6 +52,7 @@ pub use matrix::Address;
 pub use pool::{Pace, Pool};
 pub use product::product;
 pub use sparse::SparseProduct;
+pub use topk::topk;
 pub use vector::Available;
 
 /// The kernels keep their scratch memory in thread-locals, which a thread that is ending may have destroyed.

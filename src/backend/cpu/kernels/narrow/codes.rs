@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use super::super::encoded::GROUP;
 use super::super::vector::LANES;
-use crate::types::Quantization::{self, Q4_0, Q4K, Q6K, Q8_0};
+use crate::types::Quantization::{self, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
 
 /// The code of a weight of 0, in the formats that have no offsets of their own.
 #[inline(always)]
@@ -12,8 +12,9 @@ pub fn zero_code(format: Quantization) -> Option<u8> {
     match format {
         Q8_0 => Some(128),
         Q4_0 => Some(8),
-        Q4K => None,
+        Q5_0 => Some(16),
         Q6K => Some(32),
+        Q4_1 | Q5_1 | Q4K | Q5K => None,
     }
 }
 
@@ -22,11 +23,16 @@ pub fn zero_code(format: Quantization) -> Option<u8> {
 pub unsafe fn codes(format: Quantization, block: *const u8, number: usize) -> __m256i {
     match format {
         Q8_0 => _mm256_xor_si256(_mm256_loadu_si256(block.add(2).cast()), _mm256_set1_epi8(i8::MIN)),
-        Q4_0 => {
-            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(block.add(2).cast()));
-            _mm256_and_si256(_mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4)), _mm256_set1_epi8(15))
+        Q4_0 | Q4_1 => nibbles(block.add(format.block_bytes() - 16)),
+        Q5_0 | Q5_1 => {
+            let end = block.add(format.block_bytes());
+            _mm256_or_si256(nibbles(end.sub(16)), fifth_bits(end.sub(20)))
         }
         Q4K => field(block.add(16 + number / 2 * GROUP), number % 2 * 4, 15),
+        Q5K => {
+            let low = field(block.add(48 + number / 2 * GROUP), number % 2 * 4, 15);
+            _mm256_or_si256(low, _mm256_slli_epi16::<4>(field(block.add(16), number, 1)))
+        }
         Q6K => {
             let (side, quarter) = (number / 4, number % 4);
             let low = field(block.add(64 * side + quarter % 2 * GROUP), quarter / 2 * 4, 15);
@@ -34,6 +40,23 @@ pub unsafe fn codes(format: Quantization, block: *const u8, number: usize) -> __
             _mm256_or_si256(low, _mm256_slli_epi16::<4>(high))
         }
     }
+}
+
+/// The low halves of 16 bytes, and then their high halves.
+#[inline(always)]
+unsafe fn nibbles(bytes: *const u8) -> __m256i {
+    let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.cast()));
+    _mm256_and_si256(_mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4)), _mm256_set1_epi8(15))
+}
+
+/// 16 for each bit of four bytes that is set.
+#[inline(always)]
+unsafe fn fifth_bits(bytes: *const u8) -> __m256i {
+    const EIGHT_ONES: i64 = 0x0101_0101_0101_0101;
+    let word = _mm256_set1_epi32(bytes.cast::<i32>().read_unaligned());
+    let spread = _mm256_shuffle_epi8(word, _mm256_setr_epi64x(0, EIGHT_ONES, 2 * EIGHT_ONES, 3 * EIGHT_ONES));
+    let own_bit = _mm256_set1_epi64x(i64::from_le_bytes([1, 2, 4, 8, 16, 32, 64, 128]));
+    _mm256_and_si256(_mm256_cmpeq_epi8(_mm256_and_si256(spread, own_bit), own_bit), _mm256_set1_epi8(16))
 }
 
 /// The bits of each byte from `first` on.

@@ -10,7 +10,7 @@ use super::PEAK_CODE;
 use super::codes::{codes, scale_and_offset, zero_code};
 use super::integers::Integers;
 use crate::target::kernel::Encoding;
-use crate::types::Quantization::{self, Q4K, Q8_0};
+use crate::types::Quantization::{self, Q8_0};
 
 /// A group of activations, with four in each lane.
 struct Rounded {
@@ -112,7 +112,7 @@ impl Rounded {
             return _mm256_fmadd_ps(_mm256_mul_ps(products, self.scale), scales, sum);
         }
         let products = lane_products(codes(format, block, number), self.codes);
-        if format == Q4K {
+        if zero_code(format).is_none() {
             let offsets = _mm256_mul_ps(self.baseline, _mm256_set1_ps(offset));
             return _mm256_add_ps(_mm256_fmadd_ps(_mm256_mul_ps(products, self.scale), scales, offsets), sum);
         }

@@ -38,6 +38,9 @@ pub trait Vector: Copy {
         Self::from_masked(from, mask).mul_add(Self::splat(factor), Self::splat(shift * scale + offset))
     }
 
+    /// With `term` added to each lane whose bit is set.
+    unsafe fn add_where(self, bits: u16, term: f32) -> Self;
+
     /// A hint, for any address.
     #[inline(always)]
     unsafe fn prefetch(_: *const u8) {}

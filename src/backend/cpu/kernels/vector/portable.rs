@@ -56,6 +56,11 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    unsafe fn add_where(self, bits: u16, term: f32) -> Self {
+        each(|i| self.0[i] + if bits & 1 << i == 0 { 0.0 } else { term })
+    }
+
+    #[inline(always)]
     unsafe fn sub(self, other: Self) -> Self {
         each(|i| self.0[i] - other.0[i])
     }

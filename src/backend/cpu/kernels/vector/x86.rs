@@ -86,6 +86,11 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn add_where(self, bits: u16, term: f32) -> Self {
+        Avx512(_mm512_mask_add_ps(self.0, bits, self.0, _mm512_set1_ps(term)))
+    }
+
+    #[inline(always)]
     unsafe fn sub(self, other: Self) -> Self {
         Avx512(_mm512_sub_ps(self.0, other.0))
     }
@@ -175,6 +180,19 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn add(self, other: Self) -> Self {
         halves!(i => _mm256_add_ps(self.0[i], other.0[i]))
+    }
+
+    #[inline(always)]
+    unsafe fn add_where(self, bits: u16, term: f32) -> Self {
+        // These shifts make each lane's own bit its sign.
+        let shifts = [
+            _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24),
+            _mm256_setr_epi32(23, 22, 21, 20, 19, 18, 17, 16),
+        ];
+        halves!(i => {
+            let signs = _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_set1_epi32(bits.into()), shifts[i]));
+            _mm256_blendv_ps(self.0[i], _mm256_add_ps(self.0[i], _mm256_set1_ps(term)), signs)
+        })
     }
 
     #[inline(always)]

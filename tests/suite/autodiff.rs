@@ -1,0 +1,3 @@
+//! Gradients.
+
+mod gradients;

@@ -1,0 +1,11 @@
+//! Plugins, kernels and described GPUs.
+
+mod dry_run;
+mod gpu_counts;
+mod gpu_results;
+mod kernels;
+pub mod setup;
+mod shutdown;
+mod transfers;
+#[cfg(feature = "xla-rs")]
+mod xla_rs;

@@ -1,0 +1,5 @@
+//! Transforms of whole functions.
+
+mod control_flow;
+mod jit;
+mod transforms;

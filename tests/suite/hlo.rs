@@ -1,0 +1,6 @@
+//! Lowering.
+
+mod miscompiles;
+mod numbers;
+pub mod products;
+mod sorting;

@@ -1,0 +1,3 @@
+//! The IR.
+
+mod functions;

@@ -1,0 +1,3 @@
+//! Modules.
+
+mod derive;

@@ -1,0 +1,5 @@
+//! Layers.
+
+mod attention;
+pub mod layers;
+mod sampling;

@@ -1,0 +1,5 @@
+//! Recording.
+
+mod dynamic;
+mod growth;
+mod macros;
