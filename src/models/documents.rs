@@ -60,8 +60,11 @@ impl Documents {
 
     /// Refuses a folder in which these and their weights would spoil another model, or be spoilt by what it leaves.
     pub fn check_destination(&self, folder: &Path) -> Result<()> {
-        let is_in_cache =
-            folder.join(CONFIG).read_link().is_ok_and(|target| target.iter().any(|part| part == "blobs"));
+        let is_in_cache = folder.canonicalize().is_ok_and(|folder| {
+            let mut above = folder.iter().rev().skip(1).map(|part| part.to_string_lossy());
+            above.next().is_some_and(|part| part == "snapshots")
+                && above.next().is_some_and(|part| part.starts_with("models--"))
+        });
         if is_in_cache {
             return Err(Error::in_file(folder, "it is part of the hub's cache; save to another folder"));
         }
