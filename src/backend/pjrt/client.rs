@@ -10,6 +10,7 @@ use super::admission::Permit;
 use super::api::{self, Api, Failure};
 use super::client_options::{self, GpuOptions, NamedValue};
 use super::device::{self, Device};
+use super::handler_table::HandlerTable;
 use super::install::{self, PluginSource};
 use super::options::Compiler;
 use super::sys::{self, Handle};
@@ -27,6 +28,7 @@ pub struct Client {
     pub handle: Handle,
     pub devices: Vec<Device>,
     pub has_kernels: bool,
+    pub handler_table: HandlerTable,
     pub spans_processes: bool,
     pub platform: String,
     pub compiler: Compiler,
@@ -110,6 +112,7 @@ impl Client {
             None => {
                 let client = Client::create(plugin, cpu_devices, gpu).map_err(failed)?;
                 if client.has_kernels && plugin.clients.iter().all(|(.., other)| !other.has_kernels) {
+                    let _writing = client.handler_table.write();
                     handlers::register_all(client.api).map_err(failed)?;
                 }
                 tuning::keep_freed_blocks();
@@ -163,6 +166,7 @@ impl Client {
             handle,
             devices,
             has_kernels: is_pinned,
+            handler_table: HandlerTable::of(&plugin.path),
             spans_processes,
             platform,
             compiler,

@@ -59,6 +59,7 @@ impl Loaded {
             compile_options_size: options.len(),
             executable: null_mut(),
         };
+        let _reading = client.handler_table.read();
         // SAFETY: every pointer is to a local that outlives the call, with its true length.
         Loaded::adopt(client, unsafe { client.api.call(arguments) }?.executable, program)
     }
@@ -70,6 +71,7 @@ impl Loaded {
             serialized_executable_size: bytes.len(),
             ..Default::default()
         };
+        let _reading = client.handler_table.read();
         // SAFETY: the bytes outlive the call.
         Loaded::adopt(client, unsafe { client.api.call(arguments) }?.loaded_executable, program)
     }

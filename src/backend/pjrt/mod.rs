@@ -12,6 +12,7 @@ mod donated;
 mod event;
 mod executable;
 mod ffi;
+mod handler_table;
 mod handlers;
 pub mod hardware;
 mod install;
