@@ -177,7 +177,8 @@ fn activations_are_rounded_only_if_allowed_and_then_to_the_nearest() {
         (Int8, Some(Q8_0), 20, has_vnni.then_some(byte)),
         (Int8, Some(Q4_0), 20, (has_vnni || ends_at_avx2).then_some(byte)),
         (Int8, Some(Q6K), 20, (has_vnni || ends_at_avx2).then_some(byte)),
-        (Int8, Some(Q8_0), 3, ends_at_avx2.then_some(byte)),
+        (Int8, Some(Q8_0), 3, (has_vnni || ends_at_avx2).then_some(byte)),
+        (Int8, Some(Q4K), 1, (has_vnni || ends_at_avx2).then_some(byte)),
     ] {
         let (error, allowed) =
             (seen(precision, format, rows), half_step.map_or(0.0..1e-6, |it| it / 2.0..it + 1e-5));

@@ -147,16 +147,7 @@ pub unsafe fn scales<V: Vector>(encoding: Encoding, block: *const u8) -> [f32; L
             all[LANES / 2] = scale_at(block.add(2));
         }
         Encoding::Blocks(Quantization::Q4K | Quantization::Q5K) => {
-            // Each word has four fields of six bits. The last four scales and minima keep their low bits in the third.
-            let [scales, minima, lows] = block.add(4).cast::<[u32; 3]>().read_unaligned().map(u32::from_le);
-            let last = |first: u32, low: u32| (low & 0x0f0f_0f0f) | (first >> 2 & 0x3030_3030);
-            let codes =
-                [scales & 0x3f3f_3f3f, last(scales, lows), minima & 0x3f3f_3f3f, last(minima, lows >> 4)];
-            all[..LANES / 2].fill(scale_at(block));
-            all[LANES / 2..].fill(-scale_at(block.add(2)));
-            V::from_i8(codes.map(u32::to_le).as_ptr().cast())
-                .mul(V::load(all.as_ptr()))
-                .store(all.as_mut_ptr());
+            scales_and_offsets::<V>(block).store(all.as_mut_ptr());
         }
         Encoding::Blocks(Quantization::Q6K) => {
             V::from_i8(block.add(192)).mul(V::splat(scale_at(block.add(208)))).store(all.as_mut_ptr());
@@ -167,6 +158,17 @@ pub unsafe fn scales<V: Vector>(encoding: Encoding, block: *const u8) -> [f32; L
         std::hint::black_box(&mut all);
     }
     all
+}
+
+/// The eight of each that start a block of `Q4K` or `Q5K`.
+#[inline(always)]
+pub unsafe fn scales_and_offsets<V: Vector>(block: *const u8) -> V {
+    // Each word has four fields of six bits. The last four scales and minima keep their low bits in the third.
+    let [scales, minima, lows] = block.add(4).cast::<[u32; 3]>().read_unaligned().map(u32::from_le);
+    let last = |first: u32, low: u32| (low & 0x0f0f_0f0f) | (first >> 2 & 0x3030_3030);
+    let codes = [scales & 0x3f3f_3f3f, last(scales, lows), minima & 0x3f3f_3f3f, last(minima, lows >> 4)];
+    let steps = V::splat(-0.0).add_where(0x00ff, scale_at(block)).add_where(0xff00, -scale_at(block.add(2)));
+    V::from_i8(codes.map(u32::to_le).as_ptr().cast()).mul(steps)
 }
 
 /// The group with this number, of the block at `bytes`.

@@ -14,6 +14,8 @@ use super::vector::{Available, LANES};
 #[cfg(target_arch = "x86_64")]
 use super::vector::{Avx2, Avx512};
 use crate::hlo::MAX_RUN;
+#[cfg(target_arch = "x86_64")]
+use crate::target::kernel::Encoding::Blocks;
 use crate::target::kernel::Product;
 
 /// For more rows than this it pays to decode into a panel, and fill a vector's lanes with rows.
@@ -81,23 +83,36 @@ impl Linear<'_> {
     }
 
     unsafe fn by_dots(&self, may_round: bool) {
-        let &Linear { unit, sizes: [rows, columns, depth], weights, result, .. } = self;
+        let &Linear { unit, sizes: [rows, _, depth], weights, result, .. } = self;
         let mut scratch = Scratch::default();
         let x = scratch.zeros(rows, depth.next_multiple_of(GROUP));
         copy(unit, [rows, depth], self.x, x);
-        // Long runs keep the prefetching useful, and two for each thread let one start late.
-        let piece = columns.div_ceil(2 * self.pool.threads()).next_multiple_of(LANES);
         if may_round {
             #[cfg(target_arch = "x86_64")]
-            if let Some(x) = RoundedRows::new(unit, [rows, depth], x, weights.encoding) {
-                return self.share_columns(Pace::Burst, piece, |own| {
-                    x.dots(own.len(), weights.at(own.start, 0), result.at(0, own.start));
-                });
+            if let Blocks(format) = weights.encoding {
+                if Avx512::is_in(unit) {
+                    return self.by_rounded_dots(RoundedRows::<Avx512>::new([rows, depth], x, format));
+                } else if Avx2::is_in(unit) {
+                    return self.by_rounded_dots(RoundedRows::<Avx2>::new([rows, depth], x, format));
+                }
             }
         }
-        self.share_columns(Pace::Burst, piece, |own| {
+        self.share_dots(|own| {
             dots(unit, [rows, own.len(), depth], x, weights.at(own.start, 0), result.at(0, own.start));
         });
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    unsafe fn by_rounded_dots<V: Integers>(&self, x: RoundedRows<V>) {
+        let &Linear { weights, result, .. } = self;
+        self.share_dots(|own| x.dots(own.len(), weights.at(own.start, 0), result.at(0, own.start)));
+    }
+
+    fn share_dots(&self, task: impl Fn(Range<usize>) + Sync) {
+        let [_, columns, _] = self.sizes;
+        // Long runs keep the prefetching useful, and two for each thread let one start late.
+        let piece = columns.div_ceil(2 * self.pool.threads()).next_multiple_of(LANES);
+        self.share_columns(Pace::Burst, piece, task);
     }
 
     /// Where the processor has no faster way, nothing is rounded.
@@ -115,7 +130,6 @@ impl Linear<'_> {
 
     #[cfg(target_arch = "x86_64")]
     unsafe fn in_bytes<V: Integers>(&self) {
-        use crate::target::kernel::Encoding::Blocks;
         use crate::types::Quantization::{Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
         match self.weights.encoding {
             Blocks(format @ (Q4_0 | Q4_1 | Q4K)) => self.with_rows_in_lanes(Bytes::<V, 4>::new(format)),

@@ -58,7 +58,7 @@ impl<V: Integers, const BITS: usize> Bytes<V, BITS> {
         prefetch::<V, 1>(block, format.block_bytes());
         let scales = scales::<V>(Encoding::Blocks(format), block);
         for number in 0..format.block_len() / GROUP {
-            let codes = codes(format, block, number);
+            let codes = codes::<V>(format, block, number);
             for half in 0..GROUP / Self::RUN {
                 let run = (&raw const codes).cast::<f32>().add(half * Self::CODE_WORDS);
                 place.copy_from_nonoverlapping(run, Self::CODE_WORDS);

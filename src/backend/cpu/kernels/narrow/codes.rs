@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 
 use super::super::encoded::GROUP;
 use super::super::vector::LANES;
+use super::integers::Integers;
 use crate::types::Quantization::{self, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
 
 /// The code of a weight of 0, in the formats that have no offsets of their own.
@@ -20,13 +21,13 @@ pub fn zero_code(format: Quantization) -> Option<u8> {
 
 /// Those of a block's group with this number.
 #[inline(always)]
-pub unsafe fn codes(format: Quantization, block: *const u8, number: usize) -> __m256i {
+pub unsafe fn codes<V: Integers>(format: Quantization, block: *const u8, number: usize) -> __m256i {
     match format {
         Q8_0 => _mm256_xor_si256(_mm256_loadu_si256(block.add(2).cast()), _mm256_set1_epi8(i8::MIN)),
         Q4_0 | Q4_1 => nibbles(block.add(format.block_bytes() - 16)),
         Q5_0 | Q5_1 => {
             let end = block.add(format.block_bytes());
-            _mm256_or_si256(nibbles(end.sub(16)), fifth_bits(end.sub(20)))
+            V::with_fifth_bits(nibbles(end.sub(16)), end.sub(20).cast::<u32>().read_unaligned())
         }
         Q4K => field(block.add(16 + number / 2 * GROUP), number % 2 * 4, 15),
         Q5K => {
@@ -47,16 +48,6 @@ pub unsafe fn codes(format: Quantization, block: *const u8, number: usize) -> __
 unsafe fn nibbles(bytes: *const u8) -> __m256i {
     let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.cast()));
     _mm256_and_si256(_mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4)), _mm256_set1_epi8(15))
-}
-
-/// 16 for each bit of four bytes that is set.
-#[inline(always)]
-unsafe fn fifth_bits(bytes: *const u8) -> __m256i {
-    const EIGHT_ONES: i64 = 0x0101_0101_0101_0101;
-    let word = _mm256_set1_epi32(bytes.cast::<i32>().read_unaligned());
-    let spread = _mm256_shuffle_epi8(word, _mm256_setr_epi64x(0, EIGHT_ONES, 2 * EIGHT_ONES, 3 * EIGHT_ONES));
-    let own_bit = _mm256_set1_epi64x(i64::from_le_bytes([1, 2, 4, 8, 16, 32, 64, 128]));
-    _mm256_and_si256(_mm256_cmpeq_epi8(_mm256_and_si256(spread, own_bit), own_bit), _mm256_set1_epi8(16))
 }
 
 /// The bits of each byte from `first` on.

@@ -23,16 +23,24 @@ pub trait Integers: Vector {
     unsafe fn add_products(unsigned: Self, signed: Self, sum: Self) -> Self;
     /// For a result of `add_products`.
     unsafe fn to_floats(self) -> Self;
+
+    /// For one group of bytes, the sum of each four products.
+    unsafe fn group_products(unsigned: __m256i, signed: __m256i) -> __m256;
+    /// Adds 16 to each byte whose bit is set.
+    unsafe fn with_fifth_bits(codes: __m256i, bits: u32) -> __m256i;
 }
 
 impl Integers for Avx512 {
     const MAX_FACTORS: usize = i32::MAX as usize / (4 * 127);
 
     fn is_in(unit: Available) -> bool {
-        unit.unit() == Unit::Avx512 && is_x86_feature_detected!("avx512vnni")
+        unit.unit() == Unit::Avx512
+            && is_x86_feature_detected!("avx512vnni")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
     }
 
-    #[target_feature(enable = "avx512f,avx512vnni")]
+    #[target_feature(enable = "avx512f,avx512vnni,avx512bw,avx512vl")]
     unsafe fn enabled(body: impl FnOnce()) {
         body();
     }
@@ -63,6 +71,16 @@ impl Integers for Avx512 {
     #[inline(always)]
     unsafe fn to_floats(self) -> Self {
         Avx512(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0)))
+    }
+
+    #[inline(always)]
+    unsafe fn group_products(unsigned: __m256i, signed: __m256i) -> __m256 {
+        _mm256_cvtepi32_ps(_mm256_dpbusd_epi32(_mm256_setzero_si256(), unsigned, signed))
+    }
+
+    #[inline(always)]
+    unsafe fn with_fifth_bits(codes: __m256i, bits: u32) -> __m256i {
+        _mm256_mask_add_epi8(codes, bits, codes, _mm256_set1_epi8(16))
     }
 }
 
@@ -111,5 +129,20 @@ impl Integers for Avx2 {
     #[inline(always)]
     unsafe fn to_floats(self) -> Self {
         halves!(i => _mm256_cvtepi32_ps(_mm256_madd_epi16(_mm256_castps_si256(self.0[i]), _mm256_set1_epi16(1))))
+    }
+
+    #[inline(always)]
+    unsafe fn group_products(unsigned: __m256i, signed: __m256i) -> __m256 {
+        _mm256_cvtepi32_ps(_mm256_madd_epi16(_mm256_maddubs_epi16(unsigned, signed), _mm256_set1_epi16(1)))
+    }
+
+    #[inline(always)]
+    unsafe fn with_fifth_bits(codes: __m256i, bits: u32) -> __m256i {
+        const EIGHT_ONES: i64 = 0x0101_0101_0101_0101;
+        let own_byte = _mm256_setr_epi64x(0, EIGHT_ONES, 2 * EIGHT_ONES, 3 * EIGHT_ONES);
+        let own_bit = _mm256_set1_epi64x(i64::from_le_bytes([1, 2, 4, 8, 16, 32, 64, 128]));
+        let spread = _mm256_shuffle_epi8(_mm256_set1_epi32(bits as i32), own_byte);
+        let is_set = _mm256_cmpeq_epi8(_mm256_and_si256(spread, own_bit), own_bit);
+        _mm256_or_si256(codes, _mm256_and_si256(is_set, _mm256_set1_epi8(16)))
     }
 }
