@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{Scope, ScopedJoinHandle};
+use std::time::Instant;
 
 use super::diagnostics::explain::{Outline, Recompile, Trigger};
 use super::plan::RECENT_PLANS;
@@ -75,6 +76,7 @@ impl Shared {
         let key = step.graph.fingerprint();
         self.dump(key, "step.ir", || step.graph.to_string().into())?;
         self.dump(key, "step.dot", || graphviz(&cut, &trigger.to_string(), &target).into())?;
+        let compiles_start = Instant::now();
         let runnables = match &mesh {
             Some(devices) => on_large_stack(|| self.partitioned_runnables(&mut cut, &step, devices))?,
             None => self.runnables_for(&cut, Devices::AnyOne),
@@ -84,7 +86,7 @@ impl Shared {
         let (runnables, summaries): (Vec<_>, Vec<_>) = runnables?.into_iter().unzip();
         self.dump_launches(key, &cut, &runnables)?;
         if summaries.iter().any(Option::is_some) {
-            tuning::trim_heap();
+            tuning::trim_heap(compiles_start.elapsed());
         }
         // A padded step that compiles nothing can come at every iteration, and must be quick.
         let is_routine = padding.is_some() && summaries.iter().all(Option::is_none);

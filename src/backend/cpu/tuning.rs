@@ -1,6 +1,9 @@
 //! Changes that make XLA quicker or quieter. None is made until a runtime's settings allow them.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::cores::Core;
 
@@ -25,11 +28,45 @@ pub fn leave_core(core: Core) {
     }
 }
 
-/// Gives freed memory back to the system. glibc would keep what each thread has freed for that thread alone, so a
-/// compile's garbage would add to the peak of every later step.
-pub fn trim_heap() {
+/// Gives freed memory back to the system, after a compile that took this long. glibc would keep what each thread has freed
+/// for that thread alone, so a compile's garbage would add to the peak of every later step.
+pub fn trim_heap(compile_time: Duration) {
+    static BUDGET: Mutex<TrimBudget> = Mutex::new(TrimBudget { owed: Duration::ZERO });
+    // Another thread that holds the lock is trimming every arena already.
+    if is_allowed()
+        && let Some(mut budget) = BUDGET.try_lock()
+    {
+        budget.spend(compile_time, || {
+            let start = Instant::now();
+            release_free_pages();
+            start.elapsed()
+        });
+    }
+}
+
+/// A trim visits every free block of the process, which in a large heap takes far longer than a small compile. Such a
+/// compile leaves little garbage, so several share one trim.
+struct TrimBudget {
+    /// The time that compiles have yet to take before the next trim.
+    owed: Duration,
+}
+
+impl TrimBudget {
+    /// Compiles take at least this many times as long as trims.
+    const RATIO: u32 = 20;
+
+    /// `trim` says how long it took.
+    fn spend(&mut self, compile_time: Duration, trim: impl FnOnce() -> Duration) {
+        self.owed = self.owed.saturating_sub(compile_time);
+        if self.owed.is_zero() {
+            self.owed = trim() * TrimBudget::RATIO;
+        }
+    }
+}
+
+fn release_free_pages() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    if is_allowed() {
+    {
         unsafe extern "C" {
             safe fn malloc_trim(keep_bytes: usize) -> std::ffi::c_int;
         }
@@ -78,6 +115,24 @@ fn tunes_malloc(name: &str, value: &str) -> bool {
 #[cfg(all(test, target_os = "linux", target_env = "gnu"))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn small_compiles_share_a_trim_and_a_large_one_has_its_own() {
+        let trim_time = Duration::from_millis(100);
+        let trims_in_a_thousand = |compile_time| {
+            let mut budget = TrimBudget { owed: Duration::ZERO };
+            let mut trims = 0;
+            for _ in 0..1000 {
+                budget.spend(compile_time, || {
+                    trims += 1;
+                    trim_time
+                });
+            }
+            trims
+        };
+        assert_eq!(trims_in_a_thousand(Duration::from_millis(10)), 5);
+        assert_eq!(trims_in_a_thousand(Duration::from_secs(2)), 1000);
+    }
 
     #[test]
     fn only_a_setting_that_would_be_overridden_counts_as_tuning() {
