@@ -116,8 +116,8 @@ pub mod internals;
 
 // The package leaves the manual out, so only this repository's tests read it.
 #[cfg(all(doctest, feature = "internals"))]
-#[doc = include_str!("../docs/transforms.md")]
-struct TransformsPage;
+#[doc = include_str!("../docs/evaluation.md")]
+struct EvaluationPage;
 
 #[cfg(all(doctest, feature = "internals"))]
 #[doc = include_str!("../docs/tutorial.md")]
@@ -132,8 +132,16 @@ struct GpuPage;
 struct DebuggingPage;
 
 #[cfg(all(doctest, feature = "internals"))]
-#[doc = include_str!("../docs/export.md")]
-struct ExportPage;
+#[doc = include_str!("../docs/serving.md")]
+struct ServingPage;
+
+#[cfg(all(doctest, feature = "internals"))]
+#[doc = include_str!("../docs/sweeps.md")]
+struct SweepsPage;
+
+#[cfg(all(doctest, feature = "internals"))]
+#[doc = include_str!("../docs/kernels.md")]
+struct KernelsPage;
 
 #[cfg(all(doctest, feature = "internals"))]
 #[doc = include_str!("../docs/training.md")]
