@@ -127,6 +127,16 @@ pub fn train<M: Module>(model: &mut M, optimizer: &mut AdamW, loss: impl FnOnce(
     value(&loss)
 }
 
+/// How much a long test tries: `thorough` if the variable `THOROUGH` is set, as it is in CI, and otherwise `quick`.
+pub fn effort(quick: u32, thorough: u32) -> u32 {
+    if std::env::var_os("THOROUGH").is_some() { thorough } else { quick }
+}
+
+/// All of `cases` in a thorough run, and otherwise one in `stride`.
+pub fn sampled<T>(stride: u32, cases: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
+    cases.into_iter().step_by(effort(stride, 1) as usize)
+}
+
 pub fn for_cases<S: Strategy>(cases: u32, strategy: S, check: impl Fn(S::Value)) {
     let config = ProptestConfig {
         cases,

@@ -1,4 +1,4 @@
-//! Seeded property tests. `PROPTEST_RNG_SEED` tries other cases, and `PROPTEST_CASES` more.
+//! Seeded property tests. `PROPTEST_RNG_SEED` tries other cases, and `THOROUGH` or `PROPTEST_CASES` more.
 
 use std::cell::Cell;
 
@@ -7,6 +7,7 @@ use proptest::collection::vec;
 use proptest::prelude::any;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
+use crate::helpers::effort;
 use crate::support::generate::{Values, program};
 use crate::support::packs::{
     lazy_equals_the_interpreter, training_equals_op_by_op, xla_equals_the_interpreter,
@@ -39,7 +40,7 @@ pub fn for_any_bytes(cases: u32, len: usize, property: impl Fn(&[u8])) {
 #[test]
 fn xla_computes_what_the_interpreter_does() {
     let (outputs, judged) = (Cell::new(0), Cell::new(0));
-    for_any_bytes(10, 256, |bytes| {
+    for_any_bytes(effort(4, 10), 256, |bytes| {
         let coverage = xla_equals_the_interpreter(bytes);
         outputs.set(outputs.get() + coverage.outputs);
         judged.set(judged.get() + coverage.judged);
@@ -52,12 +53,12 @@ fn xla_computes_what_the_interpreter_does() {
 
 #[test]
 fn lazy_tensor_code_computes_what_the_interpreter_does() {
-    for_any_bytes(5, 256, lazy_equals_the_interpreter);
+    for_any_bytes(effort(2, 5), 256, lazy_equals_the_interpreter);
 }
 
 #[test]
 fn a_training_step_that_parts_from_the_last_is_noticed() {
-    for_any_bytes(3, 256, training_equals_op_by_op);
+    for_any_bytes(effort(1, 3), 256, training_equals_op_by_op);
 }
 
 #[test]
@@ -138,5 +139,5 @@ fn transforms_compose_as_plain_code_does() {
 
 #[test]
 fn hoisting_keeps_a_scans_value_and_gradients() {
-    for_any_bytes(60, 20, scanned_equals_looped);
+    for_any_bytes(effort(20, 60), 20, scanned_equals_looped);
 }

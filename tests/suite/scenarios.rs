@@ -34,6 +34,7 @@ fn data_parallel_training_equals_one_device() {
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn every_way_of_sharding_a_transformer_equals_one_device() {
     let options =
         sharded::Options::parse_from(["", "--layers=1", "--head-width=2", "--length=4", "--steps=3"]);
@@ -46,11 +47,13 @@ fn folds_train_independently() {
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn successive_halving_finds_good_settings() {
     on_xla(|_| halving::run(&halving::Options::parse_from(["", "--trials=8", "--steps=40"]))).unwrap();
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn actors_feed_learners() {
     on_devices(|_| actor_learner::run()).unwrap();
 }
@@ -61,6 +64,7 @@ fn workers_share_one_optimizer() {
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn examples_use_the_devices_that_there_are_or_say_what_they_need() {
     for count in [1, 3] {
         on_xla_with(
@@ -75,6 +79,7 @@ fn examples_use_the_devices_that_there_are_or_say_what_they_need() {
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn resnets_share_their_programs() {
     let options =
         many_resnets::Options::parse_from(["", "--arch=resnet18", "--members=4", "--size=32", "--all"]);
@@ -82,6 +87,7 @@ fn resnets_share_their_programs() {
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn the_examples_of_transforms_reach_their_results() {
     [per_sample::main, pinn::main, ode::main].iter().for_each(|main| on_xla(|_| main()).unwrap());
 }

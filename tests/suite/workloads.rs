@@ -69,37 +69,44 @@ fn gpt_trains_as_in_pytorch() {
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn resnet50_trains_as_in_pytorch() {
     check("resnet50", 1, |plain| plain);
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn the_recurrent_networks_train_as_in_pytorch() {
     check_research(&["lstm", "lstm_var", "gru"]);
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn loops_over_experts_samples_and_tasks_train_as_in_pytorch() {
     check_research(&["moe", "dpsgd", "maml"]);
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn the_models_whose_sizes_change_train_as_in_pytorch() {
     check_research(&["gnn_var", "gpt_var"]);
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn the_unet_trains_as_in_pytorch() {
     check_research(&["unet"]);
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn the_models_that_gather_and_scatter_train_as_in_pytorch() {
     check_research(&["gnn", "rec"]);
 }
 
 /// From `benches/peers/torch_eager.py NAME-small`, with PyTorch 2.9. Decoding gives the logit of each token that it chooses.
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn the_large_workloads_compute_what_their_twins_do() {
     for (name, expected, tolerance) in [
         ("gpt2-small", [5.3838, 5.1744, 4.9763], 1e-3),

@@ -78,7 +78,7 @@ const STEPS: &[fn(&Tensor) -> Tensor] = &[
 
 #[test]
 fn first_and_second_derivatives_of_random_programs_match_differences() {
-    for_any_bytes(150, 6, |bytes| {
+    for_any_bytes(effort(40, 150), 6, |bytes| {
         let f = |x: &Tensor| {
             weighted_sum(
                 &bytes[1..]

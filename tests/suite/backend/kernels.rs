@@ -142,7 +142,7 @@ fn convolution(image: &[usize], kernel: &[usize], options: &ConvOptions) -> Vec<
 fn convolutions_and_their_gradients_take_any_window() {
     let axes = prop::collection::vec((1usize..4, 0usize..5), 1..4);
     for_cases(
-        40,
+        effort(8, 40),
         (axes, [1usize..4, 1..5, 1..5], [1usize..4, 0..3, 1..3]),
         |(axes, [batch, inputs, outputs], [stride, padding, dilation])| {
             let sizes = axes.iter().map(|(taps, room)| (taps - 1) * dilation + 1 + room);
@@ -160,7 +160,7 @@ fn plain_convolutions_and_their_gradients_take_any_window() {
     let axis = (1usize..4, 0usize..4, [1usize..4, 0..3, 1..4]);
     let case = (prop::collection::vec(axis, 2..4), [1usize..3, 1..3, 1..3], any::<bool>());
     let plain = plain_xla();
-    for_cases(1, prop::collection::vec(case, 24), |cases| {
+    for_cases(1, prop::collection::vec(case, effort(5, 24) as usize), |cases| {
         let compute = || {
             let results = cases.iter().flat_map(|(axes, [batch, inputs, outputs], is_transposed)| {
                 let sizes = axes.iter().map(|(taps, room, [.., dilation])| (taps - 1) * dilation + 1 + room);

@@ -60,7 +60,7 @@ fn the_kernels_and_their_bodies_equal_attention_written_out() {
         on_interpreter(|| assert_close(&Tensor::new(body), &expected, 2e-5));
         units.iter().for_each(|unit| unit.enter(|| assert_close(&fused(), &expected, 2e-5)));
     };
-    for_cases(8, shapes, check);
+    for_cases(effort(2, 8), shapes, check);
     // A few queries with whole vectors of features, as in decoding.
     check((2, 3, [1, 117], [64, 32], [false, true]));
     check((1, 2, [2, 5], [32, 96], [true, false]));

@@ -16,7 +16,9 @@ use crate::support::properties::runtime;
 
 #[test]
 fn a_padded_graph_computes_what_the_exact_one_does() {
-    for (backend, cases) in [(BackendKind::Interpreter, 1_500), (BackendKind::Pjrt, 12)] {
+    for (backend, cases) in
+        [(BackendKind::Interpreter, effort(500, 1_500)), (BackendKind::Pjrt, effort(4, 12))]
+    {
         let runtime = runtime(backend, |_| {});
         for_any_bytes(cases, 240, |bytes| padded_equals_exact(&runtime, bytes));
     }

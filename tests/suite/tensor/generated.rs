@@ -289,13 +289,13 @@ fn the_interpreter_gives_pytorchs_results() {
 
 #[test]
 fn xla_gives_pytorchs_results() {
-    on_xla(|_| check(cases(), values_and_gradients));
+    on_xla(|_| check(sampled(10, cases()).collect(), values_and_gradients));
 }
 
 #[test]
 fn xla_gives_them_without_kernels() {
     let has_kernel = |case: &Case| ["cholesky_solve", "inv", "svd"].iter().any(|op| case.call[0] == *op);
-    let some = cases().into_iter().filter(has_kernel).collect();
+    let some = sampled(5, cases().into_iter().filter(has_kernel)).collect();
     on_xla_with(|config| config.kernels = false, |_| check(some, values_and_gradients));
 }
 

@@ -18,8 +18,8 @@ fn check(tensor: &Tensor, shape: &[usize], expected: &[i64]) {
 
 #[test]
 fn random_selections_equal_plain_loops() {
-    on_interpreter(|| for_cases(200, any::<[u8; 32]>(), |bytes| selections_equal_loops(&bytes)));
-    on_xla(|_| for_cases(2, any::<[u8; 32]>(), |bytes| selections_equal_loops(&bytes)));
+    on_interpreter(|| for_cases(effort(50, 200), any::<[u8; 32]>(), |bytes| selections_equal_loops(&bytes)));
+    on_xla(|_| for_cases(effort(1, 2), any::<[u8; 32]>(), |bytes| selections_equal_loops(&bytes)));
 }
 
 #[test]

@@ -63,7 +63,7 @@ fn zeros_stay_zeros_and_what_is_not_finite_is_not_hidden() {
 fn products_equal_their_bodies_on_every_vector_unit() {
     let units = unit_runtimes();
     let sizes = (prop_oneof![1..6usize, 6..80usize], 1..110usize, 1..800usize);
-    for_cases(3, sizes, |(rows, outputs, inputs)| {
+    for_cases(effort(1, 3), sizes, |(rows, outputs, inputs)| {
         let compute = || {
             let halves = [DType::F16, DType::BF16].map(|dtype| weights(&[outputs, inputs]).cast(dtype));
             let blocks = FORMATS
@@ -104,7 +104,7 @@ fn round_activations(rows: usize, len: usize) -> Tensor {
 fn products_that_may_round_equal_their_bodies_where_rounding_changes_nothing() {
     let units = unit_runtimes_with(|config| config.matmul_precision = MatmulPrecision::Int8);
     let sizes = (1..5usize, 5..140usize, 1..110usize, 1..900usize);
-    for_cases(4, sizes, |(few_rows, many_rows, outputs, half_inputs)| {
+    for_cases(effort(1, 4), sizes, |(few_rows, many_rows, outputs, half_inputs)| {
         let compute = || {
             let mut all = vec![weights(&[outputs, 2 * half_inputs]).cast(DType::BF16)];
             all.push(weights(&[outputs, 2 * half_inputs + 1]).cast(DType::BF16));

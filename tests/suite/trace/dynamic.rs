@@ -10,14 +10,14 @@ use crate::support::properties::runtime;
 
 #[test]
 fn random_wiring_gives_what_was_recorded() {
-    for_cases(40, any::<[u8; 16]>(), |bytes| {
+    for_cases(effort(5, 40), any::<[u8; 16]>(), |bytes| {
         changing_wiring_equals_recorded(BackendKind::Interpreter, &bytes, 12)
     });
 }
 
 #[test]
 fn random_routing_gives_what_was_recorded() {
-    for_cases(150, any::<[u8; 16]>(), |bytes| {
+    for_cases(effort(40, 150), any::<[u8; 16]>(), |bytes| {
         routed_rows_equal_recorded(BackendKind::Interpreter, &bytes, 3)
     });
 }

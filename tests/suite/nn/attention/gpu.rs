@@ -254,7 +254,7 @@ fn every_mask_gives_through_cudnn_what_the_body_gives() {
     on_interpreter(|| {
         let x = operands(34, 8);
         let others = [Attention::new(), Attention::new().causal(true), Attention::new().scale(0.3)];
-        for attention in ways_to_hide(34).into_iter().map(|way| way.0).chain(others) {
+        for attention in sampled(3, ways_to_hide(34).into_iter().map(|way| way.0).chain(others)) {
             assert_as_defined(2, || trained(&x, |x| attention.attend(&x[0], &x[1], &x[2])));
         }
     });
@@ -264,7 +264,7 @@ fn every_mask_gives_through_cudnn_what_the_body_gives() {
 fn a_bias_shared_keys_and_a_batch_get_their_gradients_through_cudnn() {
     on_interpreter(|| {
         let attend = |x: &[Tensor]| Attention::new().causal(true).mask(&x[3]).attend(&x[0], &x[1], &x[2]);
-        for shape in [&[4, 6, 6][..], &[2, 1, 1, 6], &[6, 6]] {
+        for shape in sampled(3, [&[4, 6, 6][..], &[2, 1, 1, 6], &[6, 6]]) {
             let mut x = [operands(6, 8), vec![wave(3.0, shape)]].concat();
             assert_as_defined(2, || trained(&x, attend));
             x[1] = x[1].i(..1);

@@ -23,7 +23,7 @@ fn line() -> Mesh {
 fn random_programs_compute_the_same_on_random_meshes() {
     static OUTPUTS: AtomicUsize = AtomicUsize::new(0);
     static JUDGED: AtomicUsize = AtomicUsize::new(0);
-    for_any_bytes(10, 256, |bytes| {
+    for_any_bytes(effort(3, 10), 256, |bytes| {
         let bytes = bytes.to_vec();
         within_a_minute(move || {
             let coverage = sharded_equals_the_interpreter(&bytes);

@@ -33,7 +33,7 @@ fn every_size_in_the_ranges_finds_its_program_and_any_other_is_refused() {
             "{message}"
         );
         assert!(message.contains("→ 49"), "{message}");
-        for sizes in (1..=5).flat_map(|rows| (1..=40).map(move |tokens| [rows, tokens])) {
+        for sizes in sampled(7, (1..=5).flat_map(|rows| (1..=40).map(move |tokens| [rows, tokens]))) {
             let expected = exact.enter(|| embed(&attention, sizes)).unwrap();
             let actual = embed(&attention, sizes).unwrap_or_else(|error| panic!("{sizes:?}: {error}"));
             assert!(actual.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{sizes:?}");
