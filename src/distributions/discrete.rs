@@ -1,6 +1,6 @@
 //! Distributions over a few outcomes.
 
-use super::{Distribution, epsilon, for_samples};
+use super::{Distribution, for_samples};
 use crate::ir::Requirement;
 use crate::tensor::{Ints, Keep, Tensor, lit, require};
 
@@ -13,7 +13,7 @@ fn weighted(weight: &Tensor, log: &Tensor) -> Tensor {
 /// Kept from 0 and 1, as in PyTorch, so that its logarithms have gradients.
 #[track_caller]
 fn uncertain(probability: &Tensor) -> Tensor {
-    let margin = epsilon(probability.dtype());
+    let margin = probability.dtype().widened_epsilon();
     probability.clamp(lit(margin), lit(1.0 - margin))
 }
 

@@ -1,7 +1,7 @@
 //! The gamma distribution, and those that are ratios of its samples.
 
 use super::gamma_sampler::log_sample;
-use super::{Distribution, Reparameterized, epsilon, for_samples, parameters, positive};
+use super::{Distribution, Reparameterized, for_samples, parameters, positive};
 use crate::ir::Requirement;
 use crate::tensor::{Ints, Keep, Tensor, lit, require};
 
@@ -121,7 +121,7 @@ impl Reparameterized for Dirichlet {
     #[track_caller]
     fn rsample(&self, shape: impl Ints) -> Tensor {
         let shares = log_sample(&for_samples(shape, &self.concentration)).softmax(-1);
-        shares.clamp(lit(LEAST_SAMPLE), lit(1.0 - epsilon(shares.dtype()) / 2.0))
+        shares.clamp(lit(LEAST_SAMPLE), lit(1.0 - shares.dtype().widened_epsilon() / 2.0))
     }
 }
 

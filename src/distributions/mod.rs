@@ -26,7 +26,6 @@ pub use gamma::{Beta, Dirichlet, Gamma};
 
 use crate::ir::Requirement;
 use crate::tensor::{Ints, Tensor, broadcast_shapes, require};
-use crate::types::DType;
 
 /// A batch of distributions of one family.
 pub trait Distribution {
@@ -69,9 +68,4 @@ fn positive(family: &'static str, parameter: &Tensor) -> Tensor {
 fn for_samples(shape: impl Ints, parameter: &Tensor) -> Tensor {
     let own = parameter.shape().iter().map(|&size| size as i64);
     parameter.expand(Vec::from_iter(shape.list().into_iter().chain(own)))
-}
-
-/// The gap between 1 and the next float.
-fn epsilon(dtype: DType) -> f64 {
-    if dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() }
 }

@@ -2,7 +2,7 @@
 
 use super::lu::Factored;
 use super::matrix::{
-    column_numbers, epsilon, for_matrix, identity_like, is_diagonal, pick_rows, row_numbers, squares,
+    column_numbers, for_matrix, identity_like, is_diagonal, pick_rows, row_numbers, squares,
 };
 use super::routines::{column, repeat_while, row};
 use super::spectral::svd;
@@ -127,7 +127,7 @@ impl Curvature {
         let scaled = for_matrix(&total) / mantissas.unsqueeze(-1) / mantissas.unsqueeze(-2);
         let vanishes = is_diagonal(a) | without_pair(&is_zero.cast(DType::I64)).gt(lit(0));
         let products = vanishes.if_else(lit(0), times_power_of_two(&scaled, &without_pair(&exponents)));
-        let least = s.norm(Keep(-1)) * lit(epsilon(a).sqrt());
+        let least = s.norm(Keep(-1)) * lit(a.dtype().widened_epsilon().sqrt());
         Curvature { a: a.clone(), u, vh, products, is_invertible: for_matrix(&s.gt(least).all(-1)) }
     }
 

@@ -1,6 +1,6 @@
 //! The pseudoinverse and least squares. Both work in `f64`, since a solution loses as many digits as its matrix is ill-conditioned.
 
-use super::matrix::{batched_as, column_numbers, epsilon, for_sides, matrices, over, unit_of};
+use super::matrix::{batched_as, column_numbers, for_sides, matrices, over, unit_of};
 use super::qr;
 use super::spectral::svd;
 use crate::tensor::{Keep, Tensor, lit};
@@ -57,7 +57,8 @@ fn pseudoinverse(a: &Tensor, cutoff: Option<f64>) -> Tensor {
         return pseudoinverse(&a.t(), cutoff).t();
     }
     // The elements have been rounded, and the factorization's own sums round again.
-    let tolerance = (epsilon(a) * width.max(MIN_NOISE) as f64).max(f64::EPSILON * height as f64);
+    let tolerance =
+        (a.dtype().widened_epsilon() * width.max(MIN_NOISE) as f64).max(f64::EPSILON * height as f64);
     let a = a.cast(DType::F64);
     if a.numel() == 0 {
         return a.t();

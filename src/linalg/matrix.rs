@@ -2,7 +2,6 @@
 
 use crate::ir::Reduction;
 use crate::tensor::{Tensor, broadcast_shapes, lit, require};
-use crate::types::DType;
 
 /// In at least `f32`.
 #[track_caller]
@@ -80,10 +79,6 @@ pub fn pick_rows(a: &Tensor, order: &Tensor) -> Tensor {
 /// A value of each matrix, so that it broadcasts to it.
 pub fn for_matrix(value: &Tensor) -> Tensor {
     value.unsqueeze(-1).unsqueeze(-1)
-}
-
-pub fn epsilon(a: &Tensor) -> f64 {
-    if a.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() }
 }
 
 /// For each matrix, a power of 2 near its largest element, in units of which no square overflows. It is NaN unless all are finite.

@@ -7,7 +7,7 @@
 //! Vectors whose gradients are 0 do not turn if there is any gap, however small. With none, even they may: the vectors in
 //! `V log(Λ) Vᵀ` have a gradient of 0 at the identity.
 
-use super::matrix::{epsilon, rows};
+use super::matrix::rows;
 use crate::tensor::{Tensor, composite, lit};
 
 /// How many epsilons a factorization may be off by.
@@ -40,7 +40,7 @@ impl Joined {
     /// Of a gradient: how to divide by the gaps between these `values`.
     pub fn gaps(&self, values: &Tensor) -> Gaps {
         let largest = values.detach().abs().max(-1).unsqueeze(-1);
-        Gaps { mark: rows(&self.0, 0, 1), least: largest * lit(NOISE * epsilon(values)) }
+        Gaps { mark: rows(&self.0, 0, 1), least: largest * lit(NOISE * values.dtype().widened_epsilon()) }
     }
 }
 
@@ -66,7 +66,7 @@ impl Gaps {
         composite!("over_gaps", (is_pairwise), [numerators, gaps, sources, mark, least], {
             let body = |[numerators, gaps, sources, mark, least]: [&Tensor; 5]| {
                 let lengths = |x: &Tensor| x.norm(-2).unsqueeze(-2);
-                let noise = lengths(sources) * lit(NOISE * epsilon(sources));
+                let noise = lengths(sources) * lit(NOISE * sources.dtype().widened_epsilon());
                 let (sizes, noise) = match is_pairwise {
                     true => (numerators.abs(), &noise + noise.t()),
                     false => (lengths(numerators), noise),

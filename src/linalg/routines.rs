@@ -2,7 +2,7 @@
 //! has neither an op nor a kernel for one.
 
 use super::matrix::{
-    batch_of, column_numbers, epsilon, for_matrix, identity_like, over, pick_rows, row_numbers, rows,
+    batch_of, column_numbers, for_matrix, identity_like, over, pick_rows, row_numbers, rows,
 };
 use crate::ir::Op;
 use crate::target::Routine;
@@ -133,7 +133,8 @@ fn jacobi(a: &Tensor) -> Tensor {
     if size < 2 {
         return identity_like(a);
     }
-    let (half, tolerance) = (size.div_ceil(2), epsilon(a) * (size as f64).sqrt());
+    let half = size.div_ceil(2);
+    let tolerance = a.dtype().widened_epsilon() * (size as f64).sqrt();
     let both = Tensor::cat([a, &identity_like(a)], -1).padded_with(last - 1, [0, size % 2, 0], 0.0);
     let flag = |value: f64| Tensor::constant(value, Type::new(DType::Bool, batch_of(a)));
     let round = |_: &Tensor, [both, has_rotated]: [&Tensor; 2]| {
@@ -141,7 +142,7 @@ fn jacobi(a: &Tensor) -> Tensor {
         let dot = |x: &Tensor, y: &Tensor| (x * y).sliced(last, 0, size, 1).sum(Keep(-1));
         let (first, second, product) = (dot(&upper, &upper), dot(&lower, &lower), dot(&upper, &lower));
         let is_skew = product.abs().gt(first.sqrt() * second.sqrt() * lit(tolerance))
-            & first.minimum(&second).gt(lit(epsilon(a).powi(3)));
+            & first.minimum(&second).gt(lit(a.dtype().widened_epsilon().powi(3)));
         let ratio = (second - first) / (product * lit(2));
         let root = (ratio.square() + lit(1)).sqrt();
         let tangent =

@@ -98,6 +98,11 @@ impl DType {
         if self.is_half() { DType::F32 } else { self }
     }
 
+    /// The gap between 1 and the next float, in the [widened](DType::widened) type that this one is computed in.
+    pub(crate) fn widened_epsilon(self) -> f64 {
+        if self == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() }
+    }
+
     pub(crate) const fn is_signed(self) -> bool {
         !matches!(self, DType::Bool | DType::U8 | DType::U32 | DType::U64)
     }
