@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::metadata::Metadata;
 use crate::models::documents::{Documents, list, token_ids};
 use crate::models::refuse;
+use crate::models::tokenizer::added_token;
 use crate::types::Result;
 
 /// llama.cpp ends an answer at each of these, whatever the file says of them.
@@ -48,10 +49,7 @@ pub(super) fn add(metadata: &Metadata, documents: &mut Documents) -> Result<()> 
             kind = Some(CONTROL);
         }
         if let Some(kind @ (CONTROL | USER_DEFINED)) = kind {
-            added.push(json!({
-                "id": id, "content": token, "special": kind == CONTROL,
-                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-            }));
+            added.push(added_token::description(id, token, kind == CONTROL));
         }
     }
     tokenizer["added_tokens"] = added.into();

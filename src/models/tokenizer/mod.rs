@@ -1,5 +1,6 @@
 //! Between text and tokens.
 
+pub(super) mod added_token;
 mod chat_template;
 mod word_piece;
 

@@ -1,7 +1,10 @@
 //! BERT's tokenizer, for a model that has only a `vocab.txt`.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
+use super::added_token;
 use crate::models::documents::Config;
 use crate::models::refuse;
 use crate::types::Result;
@@ -12,17 +15,14 @@ pub fn description(vocabulary: &str, settings: &Config) -> Result<Value> {
         "tokenizer_class",
         &["BertTokenizer", "BertTokenizerFast", "DistilBertTokenizer", "DistilBertTokenizerFast"],
     )?;
-    let ids: Value = vocabulary.lines().zip(0u32..).collect();
-    let marks = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"];
-    if let Some(missing) = marks.iter().find(|mark| ids[**mark].is_null()) {
-        return refuse(format!("it has no tokenizer.json, and its vocab.txt has no {missing}"));
+    let ids: BTreeMap<&str, u32> = vocabulary.lines().zip(0..).collect();
+    let mut added = Vec::new();
+    for mark in ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"] {
+        let Some(&id) = ids.get(mark) else {
+            return refuse(format!("it has no tokenizer.json, and its vocab.txt has no {mark}"));
+        };
+        added.push(added_token::description(id, mark, true));
     }
-    let added = marks.map(|mark| {
-        json!({
-            "id": ids[mark], "content": mark, "special": true,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-        })
-    });
     Ok(json!({
         "added_tokens": added,
         "normalizer": {
