@@ -22,6 +22,7 @@ pub(crate) mod python;
 pub(crate) mod replace;
 mod safetensors;
 pub(crate) mod shards;
+pub(crate) mod text;
 mod training;
 mod variations;
 mod weights;

@@ -7,6 +7,7 @@ use super::file::{self, Stamp};
 use super::gguf;
 use super::layout::{Loaded, MAX_HEADER_BYTES, check_memory};
 use super::names::error;
+use super::text::decoded;
 use crate::types::Result;
 
 /// The files that may hold a folder's weights, or list them. The first that is there is read.
@@ -84,10 +85,7 @@ pub fn listed(index: &Path) -> Result<BTreeSet<PathBuf>> {
         return Err(error(index, format!("it is past the limit of {MAX_HEADER_BYTES} bytes for an index")));
     }
     let bytes = std::fs::read(index).map_err(unreadable)?;
-    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if is_malformed {
-        return Err(error(index, format!("it is not {}; save it as UTF-8", encoding.name())));
-    }
+    let text = decoded(&bytes).map_err(|why| error(index, why))?;
     let json: serde_json::Value = serde_json::from_str(&text)
         .map_err(|cause| error(index, format!("it is not valid JSON: {cause}")))?;
     let shards: Option<BTreeSet<&str>> =

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::refuse;
 use crate::checkpoint::replace::replace;
+use crate::checkpoint::text::decoded;
 use crate::types::{Error, Result};
 
 pub const CONFIG: &str = "config.json";
@@ -48,10 +49,7 @@ impl Documents {
                 Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
                 Err(cause) => return refuse(format!("cannot read its {name}: {cause}")),
             };
-            let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-            if is_malformed {
-                return refuse(format!("its {name} is not UTF-8; save it as that"));
-            }
+            let text = decoded(&bytes).or_else(|why| refuse(format!("cannot read its {name}: {why}")))?;
             documents.0.insert(name, text.replace("\r\n", "\n").into());
         }
         documents.require(CONFIG)?;
