@@ -8,7 +8,7 @@ use super::labels::Labels;
 use super::networks::module_of_variants;
 use super::networks::resnet::ResNet;
 use super::networks::vit::{self, Vit};
-use super::published::{self, Published, renamed};
+use super::published::{self, WeightFile, renamed};
 use super::{Image, Prediction, Source, refuse};
 use crate::checkpoint::Weights;
 use crate::module;
@@ -81,7 +81,7 @@ impl ImageClassifier {
             preparation: Setting(preparation),
             documents: Setting(documents),
         };
-        let file = Published::new(weights);
+        let file = WeightFile::new(weights);
         let naming = model.naming();
         if !needs_head && !file.contains(&naming("classifier.weight")) {
             return refuse("it has no head that classifies; give it one with load_with_labels");

@@ -8,7 +8,7 @@ use super::networks::gpt2::Gpt2;
 use super::networks::llama::{self, Llama};
 use super::networks::module_of_variants;
 use super::networks::projection::{ADAPTER, Projection};
-use super::published::{self, Published, widened};
+use super::published::{self, WeightFile, widened};
 use super::{Generation, Source, Tokenizer, refuse};
 use crate::module::{self, Module, Structure};
 use crate::nn::cross_entropy;
@@ -77,7 +77,9 @@ impl LanguageModel {
             let has_rotary_table = weights.contains(llama::GGUF_DIVISORS);
             let network = match config.model_type(&[&llama::FAMILY[..], &["gpt2"]].concat())? {
                 "gpt2" => Network::Gpt2(Gpt2::load(&config, weights)?),
-                _ => Network::Llama(Llama::load(&config, &Published::new(weights).keeping_half_precision())?),
+                _ => {
+                    Network::Llama(Llama::load(&config, &WeightFile::new(weights).keeping_half_precision())?)
+                }
             };
             let tokenizer = Tokenizer::new(&documents, None)?;
             let generation = Generation::of(&documents, tokenizer.end_token())?;

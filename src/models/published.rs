@@ -26,23 +26,23 @@ pub fn renamed(name: &str, tables: &[&Parts]) -> String {
 const BODIES: [&str; 7] = ["model.", "transformer.", "bert.", "roberta.", "distilbert.", "vit.", "resnet."];
 
 /// A file's tensors, to fill a network with.
-pub struct Published {
+pub struct WeightFile {
     weights: Weights,
     keeps_half_precision: bool,
 }
 
-impl Published {
-    pub fn new(weights: Weights) -> Published {
+impl WeightFile {
+    pub fn new(weights: Weights) -> WeightFile {
         // The first BERTs have TensorFlow's names for these.
         let current = |name: &str| {
             name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         };
-        Published { weights: weights.rename(|name| Some(current(name))), keeps_half_precision: false }
+        WeightFile { weights: weights.rename(|name| Some(current(name))), keeps_half_precision: false }
     }
 
     /// Leaves matrices in the dtype that they have. All other floats become `f32`.
-    pub fn keeping_half_precision(self) -> Published {
-        Published { keeps_half_precision: true, ..self }
+    pub fn keeping_half_precision(self) -> WeightFile {
+        WeightFile { keeps_half_precision: true, ..self }
     }
 
     pub fn contains(&self, name: &str) -> bool {

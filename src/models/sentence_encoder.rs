@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::documents::{Documents, list};
 use super::networks::bert::Bert;
-use super::published::{self, Published, renamed};
+use super::published::{self, WeightFile, renamed};
 use super::{Source, Tokenizer, Tokens, refuse};
 use crate::module;
 use crate::nn::{Frozen, Linear, Setting};
@@ -50,7 +50,7 @@ impl SentenceEncoder {
     pub fn load(source: impl Into<Source>) -> Result<SentenceEncoder> {
         source.into().sure_of("modules.json").load(|mut documents, weights| {
             let encoder = Bert::new(&documents.config()?)?;
-            let file = Published::new(weights);
+            let file = WeightFile::new(weights);
             let limit = documents.json("sentence_bert_config.json")?.size_or("max_seq_length", usize::MAX)?;
             if documents.json("config_sentence_transformers.json")?["default_prompt_name"].is_string() {
                 return refuse("it has a default_prompt_name, which is not supported");

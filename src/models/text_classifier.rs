@@ -7,7 +7,7 @@ use serde_json::json;
 use super::documents::Documents;
 use super::labels::Labels;
 use super::networks::bert::{Bert, Family};
-use super::published::{self, Parts, Published, renamed};
+use super::published::{self, Parts, WeightFile, renamed};
 use super::{Prediction, Source, Tokenizer, Tokens, refuse};
 use crate::checkpoint::Weights;
 use crate::module;
@@ -89,7 +89,7 @@ impl TextClassifier {
             documents: Setting(documents),
             encoder,
         };
-        let file = Published::new(weights);
+        let file = WeightFile::new(weights);
         let naming = model.naming();
         if !needs_head && !file.contains(&naming("classifier.weight")) {
             return refuse("it has no head that classifies; give it one with load_with_labels");

@@ -6,7 +6,7 @@ use super::audio::{HOP, RATE, log_mel, mel_filters};
 use super::documents::Documents;
 use super::generation::{Decoder, Session};
 use super::networks::whisper::{AudioEncoder, PARTS, TextDecoder};
-use super::published::{self, Published, renamed};
+use super::published::{self, WeightFile, renamed};
 use super::whisper_prompts::Prompts;
 use super::{Audio, Generation, Source, Tokenizer, refuse};
 use crate::module;
@@ -55,7 +55,7 @@ impl Whisper {
                 tokenizer: Setting(tokenizer),
                 documents: Setting(documents),
             };
-            Published::new(weights).fill(&mut model, |name| Some(published_name(name)))?;
+            WeightFile::new(weights).fill(&mut model, |name| Some(published_name(name)))?;
             Ok(model)
         })
     }

@@ -5,7 +5,7 @@ use super::projection::Projection;
 use crate::checkpoint::Weights;
 use crate::models::documents::Config;
 use crate::models::generation::Decoder;
-use crate::models::published::{self, Published};
+use crate::models::published::{self, WeightFile};
 use crate::module;
 use crate::module::tensors_of;
 use crate::nn::{Attention, Dropout, Embedding, KvCache, LayerNorm, Linear, Setting};
@@ -84,7 +84,7 @@ impl Gpt2 {
             h: (0..config.layers("n_layer")?).map(layer).collect::<Result<_>>()?,
             ln_f: norm(),
         };
-        let file = Published::new(weights.map(transposed_if_dense)).keeping_half_precision();
+        let file = WeightFile::new(weights.map(transposed_if_dense)).keeping_half_precision();
         file.fill(&mut network, |name| Some(published_name(name)))?;
         // Now, so that the first step is like the second.
         Tensor::evaluate(&tensors_of(&network), "loading")?;

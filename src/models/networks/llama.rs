@@ -5,7 +5,7 @@ use super::projection::Projection;
 use super::rotary;
 use crate::models::documents::Config;
 use crate::models::generation::Decoder;
-use crate::models::published::{Parts, Published, renamed};
+use crate::models::published::{Parts, WeightFile, renamed};
 use crate::models::refuse;
 use crate::module;
 use crate::nn::{Attention, Embedding, KvCache, Linear, RmsNorm, Rotary, Rotation, Setting};
@@ -100,7 +100,7 @@ fn window(config: &Config, layer: usize) -> Result<Option<usize>> {
 }
 
 impl Llama {
-    pub fn load(config: &Config, file: &Published) -> Result<Llama> {
+    pub fn load(config: &Config, file: &WeightFile) -> Result<Llama> {
         config.one_of("hidden_act", &["silu"])?;
         let width = config.size("hidden_size")?;
         let inner = config.size("intermediate_size")?;
