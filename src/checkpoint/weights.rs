@@ -188,7 +188,7 @@ impl Weights {
     }
 
     /// The model's tensors, if these match them.
-    pub(super) fn check(&self, model: &(impl Module + ?Sized)) -> Result<IndexMap<String, Tensor>> {
+    pub(crate) fn check(&self, model: &(impl Module + ?Sized)) -> Result<IndexMap<String, Tensor>> {
         let wanted: IndexMap<String, Tensor> = model.named_tensors().into_iter().collect();
         let missing = wanted.keys().filter(|name| !self.allows_missing && !self.tensors.contains_key(*name));
         let extra = self.tensors.keys().filter(|name| !self.allows_extra && !wanted.contains_key(*name));

@@ -6,7 +6,6 @@ use std::path::Path;
 use serde_json::json;
 
 use super::documents::Documents;
-use super::refuse;
 use crate::checkpoint::{self, Weights};
 use crate::module::{self, Module};
 use crate::tensor::Tensor;
@@ -37,7 +36,8 @@ impl WeightFile {
         let current = |name: &str| {
             name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         };
-        WeightFile { weights: weights.rename(|name| Some(current(name))), keeps_half_precision: false }
+        let weights = weights.rename(|name| Some(current(name))).allow_extra();
+        WeightFile { weights, keeps_half_precision: false }
     }
 
     /// Leaves matrices in the dtype that they have. All other floats become `f32`.
@@ -61,38 +61,38 @@ impl WeightFile {
     }
 
     /// Replaces each tensor for which `name_of` gives a name, and sets the network to evaluation.
+    ///
+    /// [`Weights::load_into`] would cast every tensor to the network's dtype, and compile a program to do so.
     pub fn fill(&self, network: &mut impl Module, name_of: impl Fn(&str) -> Option<String>) -> Result<()> {
-        let mut outcome = Ok(());
+        let stored_name = |own_name: &str| self.name_to_load(name_of(own_name)?);
+        let named = network.named_tensors().into_iter();
+        let mut tensors =
+            BTreeMap::from_iter(named.filter_map(|(name, own)| Some((stored_name(&name)?, own))));
+        self.weights.check(&tensors)?;
+        for (name, tensor) in &mut tensors {
+            *tensor = self.converted(self.weights.require(name)?, tensor.dtype())?;
+        }
         network.visit_mut(&mut module::Path::default(), &mut |path, tensor| {
-            if let (Ok(()), Some(name)) = (&outcome, name_of(path.name())) {
-                match self.value_for(tensor, &name) {
-                    Ok(value) => tensor.assign(value),
-                    Err(error) => outcome = Err(error),
-                }
+            if let Some(name) = stored_name(path.name()) {
+                tensor.assign(tensors[&name].clone());
             }
         });
         network.set_training(false);
-        outcome
+        Ok(())
     }
 
-    fn value_for(&self, own: &Tensor, name: &str) -> Result<Tensor> {
-        let stored = match self.find(name) {
-            Some(name) => self.weights.require(&name)?,
-            // Files often leave out this count, which changes no result.
-            None if name.ends_with("num_batches_tracked") => own,
-            None => return refuse(format!("it has no tensor {name}")),
-        };
-        if stored.shape() != own.shape() || stored.dtype().is_float() != own.dtype().is_float() {
-            return refuse(format!(
-                "its tensor {name} is {}, and its config.json calls for {}",
-                stored.ty(),
-                own.ty()
-            ));
-        }
+    /// As [`find`](WeightFile::find), but a tensor that must be there keeps its name, to be reported as missing.
+    fn name_to_load(&self, name: String) -> Option<String> {
+        // Files often leave out this count, which changes no result.
+        let is_required = !name.ends_with("num_batches_tracked");
+        self.find(&name).or(is_required.then_some(name))
+    }
+
+    fn converted(&self, stored: &Tensor, dtype: DType) -> Result<Tensor> {
         match stored.dtype() {
             DType::F16 | DType::BF16 if self.keeps_half_precision && stored.rank() == 2 => Ok(stored.clone()),
             DType::F16 | DType::BF16 => widened(stored),
-            _ => Ok(stored.cast(own.dtype())),
+            _ => Ok(stored.cast(dtype)),
         }
     }
 }

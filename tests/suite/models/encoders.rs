@@ -105,3 +105,15 @@ fn a_tokenizer_follows_its_settings_or_is_refused() {
         assert!(encoded().unwrap_err().to_string().contains("BertJapaneseTokenizer"));
     });
 }
+
+#[test]
+fn all_the_tensors_that_do_not_fit_the_config_are_listed_by_their_published_names() {
+    on_interpreter(|| {
+        let mut case = cases("text").remove(0);
+        case["config"]["num_hidden_layers"] = json!(3);
+        case["config"]["vocab_size"] = json!(41);
+        let error = TextClassifier::load(folder(&case).path()).unwrap_err().to_string();
+        assert!(error.contains("missing: bert.encoder.layer.2.attention"), "{error}");
+        assert!(error.contains("bert.embeddings.word_embeddings.weight (f32[40, 16] in the file"), "{error}");
+    });
+}

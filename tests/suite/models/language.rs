@@ -213,8 +213,8 @@ fn a_folder_that_does_not_fit_is_refused_with_its_cause() {
         ("rope_scaling", json!({ "type": "yarn" }), "yarn"),
         ("hidden_act", json!("gelu"), "hidden_act"),
         ("num_attention_heads", json!(0), "num_attention_heads"),
-        ("num_key_value_heads", json!(4), "k_proj.weight is f32[16, 32]"),
-        ("num_hidden_layers", json!(3), "no tensor model.layers.2"),
+        ("num_key_value_heads", json!(4), "k_proj.weight (f32[16, 32] in the file"),
+        ("num_hidden_layers", json!(3), "missing: model.layers.2"),
         ("num_hidden_layers", json!(1u64 << 40), "from 1 to 1024"),
         ("vocab_size", json!(null), "no vocab_size"),
     ];
