@@ -79,9 +79,7 @@ impl Source {
             repository.require_known(file)?;
         }
         let path = match choice {
-            None if repository.files.iter().any(|file| file == documents::CONFIG) => {
-                fetch_folder(&repository)?
-            }
+            None if repository.has(documents::CONFIG) => fetch_folder(&repository)?,
             _ => fetch_gguf(&repository, choice.unwrap_or_default())?,
         };
         repository.remember_as(revision);
@@ -100,11 +98,10 @@ fn name_and_choice(place: &str) -> (&str, Option<&str>) {
 
 /// The weights come last, so that a cache which has them has the rest too.
 fn fetch_folder(repository: &Repository) -> Result<PathBuf> {
-    let has = |name: &&str| repository.files.iter().any(|file| file == name);
-    for name in documents::NAMES.into_iter().filter(has) {
+    for name in documents::NAMES.into_iter().filter(|name| repository.has(name)) {
         repository.fetch(name)?;
     }
-    let Some(name) = shards::FOLDER_ENTRIES.into_iter().find(has) else {
+    let Some(name) = shards::FOLDER_ENTRIES.into_iter().find(|name| repository.has(name)) else {
         return refuse(format!("it has neither {}", shards::FOLDER_ENTRIES.join(" nor ")));
     };
     let entry = repository.fetch(name)?;
@@ -138,7 +135,7 @@ fn fetch_gguf(repository: &Repository, choice: &str) -> Result<PathBuf> {
             _ => format!("name one of its GGUF files: {}", names.join(", ")),
         });
     };
-    for part in parts[1..].iter().filter(|part| repository.files.contains(part)) {
+    for part in parts[1..].iter().filter(|part| repository.has(part)) {
         repository.fetch(part)?;
     }
     repository.fetch(&parts[0])

@@ -64,9 +64,13 @@ impl Repository {
         Ok(Repository { hub, name: name.into(), cache, commit, files, is_from_cache })
     }
 
+    pub fn has(&self, file: &str) -> bool {
+        self.files.iter().any(|name| name == file)
+    }
+
     /// Fails if only the hub could say whether the commit has this file.
     pub fn require_known(&self, file: &str) -> Result<()> {
-        if self.files.iter().any(|name| name == file) {
+        if self.has(file) {
             return Ok(());
         }
         let marker = self.cache.absence_marker(&self.commit, file);
