@@ -32,7 +32,7 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// If the hub gives no listing, the cache's latest commit of `revision` serves.
+    /// At the commit that `revision` first stood for in this program.
     pub fn open(hub: Hub, name: &str, revision: &str) -> Result<Repository> {
         let is_name = is_plain(name)
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
@@ -42,15 +42,26 @@ impl Repository {
         if !is_plain(revision) {
             return refuse(format!("{revision:?} is not a revision"));
         }
+        let key = (Cache::of(&hub.cache, name).folder().to_owned(), revision.to_owned());
+        // No request is made under the lock, where a slow hub would delay every other load.
+        let known = COMMITS.lock().get(&key).cloned();
+        let repository = Repository::at(hub, name, known.as_deref().unwrap_or(revision))?;
+        let first = COMMITS.lock().entry(key).or_insert(repository.commit.clone()).clone();
+        if first == repository.commit {
+            return Ok(repository);
+        }
+        // Another thread had its answer sooner, and the branch moved in between.
+        Repository::at(repository.hub, name, &first)
+    }
+
+    /// If the hub gives no listing, the cache's latest commit of `revision` serves.
+    fn at(hub: Hub, name: &str, revision: &str) -> Result<Repository> {
         let cache = Cache::of(&hub.cache, name);
-        let key = (cache.folder().to_owned(), revision.to_owned());
-        let mut commits = COMMITS.lock();
-        let wanted = commits.get(&key).map_or(revision, String::as_str);
-        let listing = listing(&hub, name, wanted);
+        let listing = listing(&hub, name, revision);
         let is_from_cache = listing.is_err();
         let (commit, files) = match listing {
             Ok(listing) => listing,
-            Err(why) => match cache.commit_of(wanted) {
+            Err(why) => match cache.commit_of(revision) {
                 Some(commit) if cache.snapshot(&commit).is_dir() => (commit.clone(), cache.files(&commit)),
                 _ => {
                     return refuse(format!(
@@ -60,7 +71,6 @@ impl Repository {
                 }
             },
         };
-        commits.insert(key, commit.clone());
         Ok(Repository { hub, name: name.into(), cache, commit, files, is_from_cache })
     }
 

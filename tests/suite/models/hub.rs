@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::Path;
+use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
 
 use markstep::models::{Hub, LanguageModel, SentenceEncoder, Source};
@@ -207,6 +208,34 @@ fn a_revision_can_be_chosen_and_a_branch_that_moves_is_not_followed() {
     assert!(servers.error("owner/model@v9", servers.hub()).contains("does not have it"));
     assert!(servers.error("owner/model@../x", servers.hub()).contains("not a revision"));
     assert!(servers.error("no/such/folder", servers.hub()).contains("no such folder or file"));
+}
+
+#[test]
+fn a_slow_hub_delays_no_other_load_and_its_late_answer_does_not_change_the_commit() {
+    within_a_minute(|| {
+        let servers = Servers::with_a_model();
+        let (report_request, requests) = channel();
+        let (allow_answer, permissions) = channel();
+        // Its branch has moved on, and it knows nothing else.
+        let slow = serve(move |request| {
+            if !request.path.ends_with("revision/main") {
+                return response(404, "", b"");
+            }
+            report_request.send(()).unwrap();
+            permissions.recv().unwrap();
+            response(200, "", json!({ "sha": commit('b') }).to_string().as_bytes())
+        });
+        let download = |hub| Source::from("owner/model").on(hub).download().unwrap();
+        std::thread::scope(|scope| {
+            let late = scope.spawn(|| download(Hub::new(&slow, servers.cache.path())));
+            requests.recv().unwrap();
+            let snapshot = download(servers.hub());
+            assert!(!late.is_finished());
+            allow_answer.send(()).unwrap();
+            assert!(snapshot.ends_with(commit('a')));
+            assert_eq!(late.join().unwrap(), snapshot);
+        });
+    });
 }
 
 #[test]
