@@ -35,7 +35,8 @@ pub const NAMES: [&str; 14] = [
 
 /// No product of two sizes overflows.
 const MAX_SIZE: usize = 1 << 21;
-const MAX_LAYERS: usize = 1 << 10;
+/// For numbers of layers, heads and mel bins, which are built one by one or multiply a product of two sizes.
+const MAX_SMALL_SIZE: usize = 1 << 10;
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Documents(BTreeMap<&'static str, Arc<str>>);
@@ -157,14 +158,16 @@ impl Config {
         if self[key].is_null() { Ok(default) } else { self.size(key) }
     }
 
-    pub fn layers(&self, key: &str) -> Result<usize> {
-        self.bounded(key, &self[key], MAX_LAYERS)
+    pub fn small_size(&self, key: &str) -> Result<usize> {
+        self.bounded(key, &self[key], MAX_SMALL_SIZE)
     }
 
-    /// A list of sizes, or of numbers of layers.
-    pub fn sizes(&self, key: &str, are_layers: bool) -> Result<Vec<usize>> {
-        let most = if are_layers { MAX_LAYERS } else { MAX_SIZE };
-        list(&self[key]).iter().map(|value| self.bounded(key, value, most)).collect()
+    pub fn sizes(&self, key: &str) -> Result<Vec<usize>> {
+        list(&self[key]).iter().map(|value| self.bounded(key, value, MAX_SIZE)).collect()
+    }
+
+    pub fn small_sizes(&self, key: &str) -> Result<Vec<usize>> {
+        list(&self[key]).iter().map(|value| self.bounded(key, value, MAX_SMALL_SIZE)).collect()
     }
 
     /// `value` is that of `key`, or a part of it.

@@ -49,7 +49,7 @@ impl Whisper {
             let mut model = Whisper {
                 encoder: AudioEncoder::new(&config)?,
                 decoder: TextDecoder::new(&config)?,
-                filters: Setting(mel_filters(config.layers("num_mel_bins")?)),
+                filters: Setting(mel_filters(config.small_size("num_mel_bins")?)),
                 prompts: Setting(Prompts::of(&documents, &tokenizer)?),
                 generation: Setting(Generation::of(&documents, tokenizer.end_token())?),
                 tokenizer: Setting(tokenizer),

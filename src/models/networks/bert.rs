@@ -90,14 +90,11 @@ impl Bert {
         };
         config.one_of("position_embedding_type", &["absolute"])?;
         config.require_flag("is_decoder", false)?;
-        let (options, layers, segments) = match family {
-            Family::DistilBert => (distilbert_options(config)?, config.layers("n_layers")?, None),
-            _ => (
-                BlockOptions::of(config, 0.1, false)?,
-                config.layers("num_hidden_layers")?,
-                Some(config.size_or("type_vocab_size", 2)?),
-            ),
-        };
+        let is_distilled = family == Family::DistilBert;
+        let options =
+            if is_distilled { distilbert_options(config)? } else { BlockOptions::of(config, 0.1, false)? };
+        let layers = config.small_size(if is_distilled { "n_layers" } else { "num_hidden_layers" })?;
+        let segments = if is_distilled { None } else { Some(config.size_or("type_vocab_size", 2)?) };
         let width = options.width;
         let first_position = match family {
             Family::Roberta | Family::XlmRoberta => config.size_or("pad_token_id", 1)? + 1,

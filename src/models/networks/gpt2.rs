@@ -81,7 +81,7 @@ impl Gpt2 {
             wte: Embedding::new(config.size("vocab_size")?, width),
             wpe: Embedding::new(config.size("n_positions")?, width),
             dropout: dropout("embd_pdrop")?,
-            h: (0..config.layers("n_layer")?).map(layer).collect::<Result<_>>()?,
+            h: (0..config.small_size("n_layer")?).map(layer).collect::<Result<_>>()?,
             ln_f: norm(),
         };
         let file = WeightFile::new(weights.map(transposed_if_dense)).keeping_half_precision();

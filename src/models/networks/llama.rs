@@ -105,7 +105,7 @@ impl Llama {
         let width = config.size("hidden_size")?;
         let inner = config.size("intermediate_size")?;
         let vocabulary = config.size("vocab_size")?;
-        let heads = config.layers("num_attention_heads")?;
+        let heads = config.small_size("num_attention_heads")?;
         let kv_heads = config.size_or("num_key_value_heads", heads)?;
         let head_width = config.size_or("head_dim", width / heads)?;
         if !heads.is_multiple_of(kv_heads) {
@@ -147,7 +147,7 @@ impl Llama {
         }
         let mut network = Llama {
             embed_tokens: Embedding::new(vocabulary, width),
-            layers: (0..config.layers("num_hidden_layers")?).map(layer).collect::<Result<_>>()?,
+            layers: (0..config.small_size("num_hidden_layers")?).map(layer).collect::<Result<_>>()?,
             norm: norm(width),
             lm_head: (config["tie_word_embeddings"] != true)
                 .then(|| Linear::new(width, vocabulary).without_bias()),

@@ -82,8 +82,8 @@ impl ResNet {
         config.one_of("hidden_act", &["relu"])?;
         config.require_flag("downsample_in_first_stage", false)?;
         config.require_flag("downsample_in_bottleneck", false)?;
-        let depths = config.sizes("depths", true)?;
-        let widths = config.sizes("hidden_sizes", false)?;
+        let depths = config.small_sizes("depths")?;
+        let widths = config.sizes("hidden_sizes")?;
         if depths.len() != widths.len() {
             return refuse("its config.json must have as many depths as hidden_sizes");
         }

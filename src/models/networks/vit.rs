@@ -51,7 +51,7 @@ impl Vit {
             positions: Tensor::zeros([1, 1 + (side / patch).pow(2), options.width]),
             patches: Conv::new(3, options.width, [patch; 2], ConvOptions::new().stride(patch)),
             dropout: Dropout::new(options.dropout),
-            blocks: (0..config.layers("num_hidden_layers")?).map(|_| Block::new(&options)).collect(),
+            blocks: (0..config.small_size("num_hidden_layers")?).map(|_| Block::new(&options)).collect(),
             norm: options.norm(),
             side,
         })

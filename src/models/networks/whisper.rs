@@ -78,7 +78,7 @@ impl AudioEncoder {
             conv2: Conv::new(width, width, [3], ConvOptions::new().stride(2).padding(1)),
             positions: Frozen(Embedding::new(config.size("max_source_positions")?, width)),
             dropout: Dropout::new(options.dropout),
-            layers: (0..config.layers("encoder_layers")?).map(|_| block(&options)).collect(),
+            layers: (0..config.small_size("encoder_layers")?).map(|_| block(&options)).collect(),
             norm: options.norm(),
         })
     }
@@ -113,7 +113,7 @@ impl TextDecoder {
             tokens: Embedding::new(config.size("vocab_size")?, options.width),
             positions: Embedding::new(config.size("max_target_positions")?, options.width),
             dropout: Dropout::new(options.dropout),
-            layers: (0..config.layers("decoder_layers")?).map(layer).collect(),
+            layers: (0..config.small_size("decoder_layers")?).map(layer).collect(),
             norm: options.norm(),
         })
     }
