@@ -66,7 +66,8 @@ pub fn pad_to_bucket<T: Element>(
         panic!("pad_to_bucket: axis {axis} of {} is longer than every bucket in {buckets:?}", x.ty());
     };
     let mut padded = Tensor::full(&x.ty().with_size(axis, bucket).shape[..], fill).to_vec::<T>()?;
-    let (elements, inner) = (x.to_vec::<T>()?, x.shape()[axis + 1..].iter().product::<usize>());
+    let elements = x.to_vec::<T>()?;
+    let inner: usize = x.shape()[axis + 1..].iter().product();
     if !elements.is_empty() {
         for (to, from) in padded.chunks_mut(bucket * inner).zip(elements.chunks(len * inner)) {
             to[..from.len()].copy_from_slice(from);

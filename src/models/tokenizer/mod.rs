@@ -11,11 +11,10 @@ use chat_template::ChatTemplate;
 pub use chat_template::Message;
 use serde_json::{Value, json};
 use tokenizers::normalizers::{Lowercase, Sequence};
-use tokenizers::{EncodeInput, TruncationParams};
+use tokenizers::{EncodeInput, Encoding, TruncationParams};
 
 use super::documents::{Config, Documents};
 use super::refuse;
-use crate::data::pad_batch;
 use crate::module;
 use crate::tensor::Tensor;
 use crate::types::{Error, Result};
@@ -124,13 +123,24 @@ impl Tokenizer {
         let encodings = inputs
             .map(|input| self.inner.encode_fast(input, true).map_err(failed))
             .collect::<Result<Vec<_>>>()?;
-        if encodings.is_empty() {
+        let Some(longest) = encodings.iter().map(Encoding::len).max() else {
             return refuse("a batch needs at least one text");
+        };
+        let or_zero = |row: &[u32], at: usize| row.get(at).map_or(0, |&number| i64::from(number));
+        let mut ids = Vec::new();
+        let mut mask = Vec::new();
+        let mut segments = Vec::new();
+        for text in &encodings {
+            ids.extend((0..longest).map(|at| or_zero(text.get_ids(), at)));
+            mask.extend((0..longest).map(|at| at < text.len()));
+            segments.extend((0..longest).map(|at| or_zero(text.get_type_ids(), at)));
         }
-        let row = |ids: &[u32]| Tensor::new(Vec::from_iter(ids.iter().map(|&id| i64::from(id))));
-        let (ids, mask) = pad_batch(encodings.iter().map(|text| row(text.get_ids())), 0i64)?;
-        let (segments, _) = pad_batch(encodings.iter().map(|text| row(text.get_type_ids())), 0i64)?;
-        Ok(Tokens { ids, mask, segments })
+        let shape = [encodings.len(), longest];
+        Ok(Tokens {
+            ids: Tensor::from_slice(&ids, shape),
+            mask: Tensor::from_slice(&mask, shape),
+            segments: Tensor::from_slice(&segments, shape),
+        })
     }
 
     /// The tokens of a conversation by the model's chat template, up to where the next answer starts.
