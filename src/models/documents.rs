@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::refuse;
+use super::{refuse, sentence_files};
 use crate::checkpoint::replace::replace;
 use crate::checkpoint::text::decoded;
 use crate::types::{Error, Result};
@@ -27,10 +27,10 @@ pub const NAMES: [&str; 14] = [
     "normalizer.json",
     "vocab.txt",
     "chat_template.jinja",
-    "modules.json",
-    "1_Pooling/config.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
+    sentence_files::MODULES,
+    sentence_files::POOLING,
+    sentence_files::INPUT_SETTINGS,
+    sentence_files::PROMPT_SETTINGS,
 ];
 
 /// No product of two sizes overflows.

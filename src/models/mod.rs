@@ -25,6 +25,7 @@ mod language_model;
 mod networks;
 mod published;
 mod sentence_encoder;
+mod sentence_files;
 mod source;
 mod text_classifier;
 mod tokenizer;

@@ -7,13 +7,12 @@ use serde_json::json;
 use super::documents::{Documents, list};
 use super::networks::bert::Bert;
 use super::published::{self, WeightFile, renamed};
+use super::sentence_files::{INPUT_SETTINGS, MODULES, POOLING, PROMPT_SETTINGS};
 use super::{Source, Tokenizer, Tokens, refuse};
 use crate::module;
 use crate::nn::{Frozen, Linear, Setting};
 use crate::tensor::{Keep, Tensor, lit};
 use crate::types::Result;
-
-const POOLING: &str = "1_Pooling/config.json";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Pooling {
@@ -48,11 +47,11 @@ module! {
 impl SentenceEncoder {
     /// From a name on the hub or a folder.
     pub fn load(source: impl Into<Source>) -> Result<SentenceEncoder> {
-        source.into().sure_of("modules.json").load(|mut documents, weights| {
+        source.into().sure_of(MODULES).load(|mut documents, weights| {
             let encoder = Bert::new(&documents.config()?)?;
             let file = WeightFile::new(weights);
-            let limit = documents.json("sentence_bert_config.json")?.size_or("max_seq_length", usize::MAX)?;
-            if documents.json("config_sentence_transformers.json")?["default_prompt_name"].is_string() {
+            let limit = documents.json(INPUT_SETTINGS)?.size_or("max_seq_length", usize::MAX)?;
+            if documents.json(PROMPT_SETTINGS)?["default_prompt_name"].is_string() {
                 return refuse("it has a default_prompt_name, which is not supported");
             }
             documents.change_config(
@@ -132,7 +131,7 @@ fn pooling(documents: &Documents) -> Result<Pooling> {
 }
 
 fn normalizes(documents: &Documents) -> Result<bool> {
-    let modules = documents.json("modules.json")?;
+    let modules = documents.json(MODULES)?;
     let mut normalizes = false;
     for module in modules.json.as_array().into_iter().flatten() {
         match module["type"].as_str().and_then(|path| path.rsplit('.').next()) {

@@ -8,7 +8,7 @@ use super::documents::Documents;
 use super::labels::Labels;
 use super::networks::bert::{Bert, Family};
 use super::published::{self, Parts, WeightFile, renamed};
-use super::{Prediction, Source, Tokenizer, Tokens, refuse};
+use super::{Prediction, Source, Tokenizer, Tokens, refuse, sentence_files};
 use crate::checkpoint::Weights;
 use crate::module;
 use crate::nn::{Dropout, Linear, Setting};
@@ -72,12 +72,7 @@ impl TextClassifier {
         let class = format!("{}ForSequenceClassification", encoder.family.class_prefix());
         documents.change_config(json!({ "architectures": [class] }))?;
         // These would say that it is a sentence encoder.
-        for name in [
-            "modules.json",
-            "1_Pooling/config.json",
-            "sentence_bert_config.json",
-            "config_sentence_transformers.json",
-        ] {
+        for name in sentence_files::ALL {
             documents.remove(name);
         }
         let mut model = TextClassifier {

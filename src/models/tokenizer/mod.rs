@@ -14,7 +14,7 @@ use tokenizers::normalizers::{Lowercase, Sequence};
 use tokenizers::{EncodeInput, Encoding, TruncationParams};
 
 use super::documents::{Config, Documents};
-use super::refuse;
+use super::{refuse, sentence_files};
 use crate::module;
 use crate::tensor::Tensor;
 use crate::types::{Error, Result};
@@ -78,7 +78,7 @@ impl Tokenizer {
                 _ => documents.require("tokenizer.json")?.parse(),
             }
             .or_else(|cause| refuse(format!("its tokenizer.json cannot be read: {cause}")))?;
-        if documents.json("sentence_bert_config.json")?["do_lower_case"] == true {
+        if documents.json(sentence_files::INPUT_SETTINGS)?["do_lower_case"] == true {
             let steps = [Lowercase.into()].into_iter().chain(inner.get_normalizer().cloned()).collect();
             inner.with_normalizer(Some(Sequence::new(steps)));
         }
