@@ -44,7 +44,7 @@ impl ChatTemplate {
         self.marks["eos_token"].as_str()
     }
 
-    pub fn render(&self, messages: &[Message]) -> Result<String> {
+    pub fn render(&self, messages: &[Message], given: &[(&str, Value)]) -> Result<String> {
         let Some(source) = &self.source else {
             return refuse("the model has no chat template, so it can only continue a text");
         };
@@ -56,11 +56,14 @@ impl ChatTemplate {
             Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });
         let mut variables = self.marks.clone();
-        variables["messages"] =
-            messages.iter().map(|it| json!({ "role": it.role, "content": it.content })).collect();
         variables["tools"] = Value::Null;
         variables["documents"] = Value::Null;
         variables["add_generation_prompt"] = true.into();
+        for (name, value) in given {
+            variables[*name] = value.clone();
+        }
+        variables["messages"] =
+            messages.iter().map(|it| json!({ "role": it.role, "content": it.content })).collect();
         jinja
             .render_str(source, variables)
             .or_else(|cause| refuse(format!("the model's chat template failed: {cause}")))

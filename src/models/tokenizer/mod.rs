@@ -145,7 +145,12 @@ impl Tokenizer {
 
     /// The tokens of a conversation by the model's chat template, up to where the next answer starts.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.encode_bare(&self.template.render(messages)?)
+        self.encode_chat_with(messages, &[])
+    }
+
+    /// As [`encode_chat`](Tokenizer::encode_chat), with variables for the template, such as `("enable_thinking", false.into())`.
+    pub fn encode_chat_with(&self, messages: &[Message], variables: &[(&str, Value)]) -> Result<Vec<u32>> {
+        self.encode_bare(&self.template.render(messages, variables)?)
     }
 
     /// The text of some tokens, without the special ones.

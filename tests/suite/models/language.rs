@@ -1,7 +1,7 @@
 //! Language models, and generation.
 
 use markstep::Quantization;
-use markstep::models::{Generation, LanguageModel, Storage};
+use markstep::models::{Generation, LanguageModel, Message, Storage};
 use markstep::nn::{KvCache, Sampler, Trainable};
 
 use super::*;
@@ -162,6 +162,26 @@ fn a_chat_that_reuses_its_cache_answers_as_a_new_one_does_and_survives_an_error(
             assert_eq!(chat.say(text).unwrap(), fresh.say(text).unwrap());
             assert_eq!(chat.messages.len(), 3 + 2 * turn);
         }
+    });
+}
+
+#[test]
+fn a_chat_gives_its_variables_to_the_template() {
+    on_interpreter(|| {
+        let folder = folder(&cases("language")[0]);
+        let template = "{{ messages[0].content }} {% if enable_thinking is false %}w30 w20 w21{% endif %}";
+        std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+        let model = LanguageModel::load(folder.path()).unwrap();
+        let messages = [Message::new("user", "w9")];
+        let variables = [("enable_thinking", false.into())];
+        assert_eq!(model.tokenizer().encode_chat(&messages).unwrap(), [9]);
+        assert_eq!(model.tokenizer().encode_chat_with(&messages, &variables).unwrap(), [9, 30, 20, 21]);
+
+        let chat = || model.chat().options(model.generation().min_new_tokens(5).max_new_tokens(5));
+        let answer =
+            chat().variable("enable_thinking", true).variable("enable_thinking", false).say("w9").unwrap();
+        assert_eq!(answer, chat().say("w9 w30 w20 w21").unwrap());
+        assert_ne!(answer, chat().say("w9").unwrap());
     });
 }
 
