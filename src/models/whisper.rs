@@ -80,7 +80,7 @@ impl Whisper {
         self.transcribe_with(audio, None, &self.generation)
     }
 
-    /// As [`transcribe`](Whisper::transcribe), with these settings, and in a language such as `"fr"` if one is given.
+    /// As [`transcribe`](Whisper::transcribe), with these settings, and in a language if its code is given, such as `"fr"`.
     pub fn transcribe_with(
         &self,
         audio: &Audio,

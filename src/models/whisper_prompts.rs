@@ -22,6 +22,11 @@ pub struct Prompts {
     pub language: Option<String>,
 }
 
+/// `fr` for `<|fr|>`.
+fn without_brackets(token: &str) -> String {
+    token.trim_matches(['<', '|', '>']).into()
+}
+
 impl Prompts {
     pub fn of(documents: &Documents, tokenizer: &Tokenizer) -> Result<Prompts> {
         let token = |name: &str| {
@@ -37,7 +42,7 @@ impl Prompts {
         };
         let setting = |key: &str, position| {
             let text = settings[key].as_str().map(String::from).or_else(|| forced(position))?;
-            Some(text.trim_matches(['<', '|', '>']).to_owned())
+            Some(without_brackets(&text))
         };
         let start = token("startoftranscript")?;
         let mut prompts = Prompts {
@@ -68,9 +73,19 @@ impl Prompts {
             }
             (None, _) if code == "en" => Ok(vec![self.start, self.no_timestamps]),
             _ => refuse(format!(
-                "the model does not know the language {code:?}; give transcribe_with a code such as \"en\""
+                "the model does not know the language {code:?}; give transcribe_with or target one of these codes: {}",
+                self.codes(tokenizer).join(", ")
             )),
         }
+    }
+
+    /// Those of the model's languages, in alphabetical order.
+    fn codes(&self, tokenizer: &Tokenizer) -> Vec<String> {
+        let Some((languages, _)) = &self.choices else { return vec!["en".into()] };
+        let tokens = languages.clone().filter_map(|id| tokenizer.token_text(id));
+        let mut codes = Vec::from_iter(tokens.map(|token| without_brackets(&token)));
+        codes.sort();
+        codes
     }
 
     pub fn in_likeliest_language(&self, listener: &dyn Decoder) -> Result<Vec<u32>> {

@@ -162,13 +162,8 @@ fn whisper_is_told_the_language_and_the_task_that_it_was_published_for() {
             assert_eq!(load(settings).target("", "en").unwrap(), [1, 2, 4, 6, 0]);
         }
         let silence = Audio::from_samples(vec![0.0; 10], 16_000);
-        assert!(
-            load(json!({ "language": "hindi" }))
-                .transcribe(&silence)
-                .unwrap_err()
-                .to_string()
-                .contains("\"hindi\"")
-        );
+        let error = load(json!({ "language": "hindi" })).transcribe(&silence).unwrap_err().to_string();
+        assert!(error.contains("\"hindi\"") && error.ends_with("codes: en, hi"), "{error}");
         load(json!({ "language": "<|hi|>" })).transcribe(&silence).unwrap();
         load(json!({})).transcribe(&silence).unwrap();
     });
