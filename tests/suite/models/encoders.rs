@@ -117,3 +117,32 @@ fn all_the_tensors_that_do_not_fit_the_config_are_listed_by_their_published_name
         assert!(error.contains("bert.embeddings.word_embeddings.weight (f32[40, 16] in the file"), "{error}");
     });
 }
+
+/// Its network is RoBERTa's. The published `tokenizer.json` names no type of model, and may cut and pad in its own way.
+#[test]
+fn xlm_roberta_gives_robertas_logits_from_an_early_unigram_tokenizer() {
+    on_interpreter(|| {
+        let mut case = cases("text").remove(1);
+        case["config"]["model_type"] = json!("xlm-roberta");
+        let folder = folder(&case);
+        let pieces = Vec::from_iter((0..40).map(|id| json!([format!("▁w{id}"), -1.0])));
+        let tokenizer = json!({
+            "truncation": { "max_length": 4, "strategy": "LongestFirst", "stride": 0 },
+            "padding": {
+                "strategy": { "Fixed": 8 }, "direction": "Right", "pad_id": 1, "pad_type_id": 0, "pad_token": "▁w1",
+            },
+            "pre_tokenizer": { "type": "Metaspace", "replacement": "▁", "str_rep": "▁", "add_prefix_space": true },
+            "post_processor": { "type": "BertProcessing", "cls": ["▁w2", 2], "sep": ["▁w3", 3] },
+            "model": { "unk_id": 0, "vocab": pieces },
+        });
+        write(&folder, "tokenizer.json", &tokenizer);
+        let classifier = TextClassifier::load(folder.path()).unwrap();
+        let tokens = classifier.tokenizer().encode_batch(&["w9 w12 w30", "w17"]).unwrap();
+        assert_eq!(values(&tokens.mask.sum(1)), [5.0, 3.0]);
+        assert_matches(&classifier.forward(&tokens), &case["logits"]);
+
+        let saved = assert_saved_whole(&case, |folder| classifier.save(folder));
+        let config = std::fs::read_to_string(saved.path().join("config.json")).unwrap();
+        assert!(config.contains("XLMRobertaForSequenceClassification"), "{config}");
+    });
+}
