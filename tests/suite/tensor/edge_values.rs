@@ -231,6 +231,20 @@ fn half_precision_attention_does_not_round_its_scores() {
 }
 
 #[test]
+fn attention_counts_many_weights_that_are_each_too_small_to_change_its_total() {
+    const KEYS: usize = 4096;
+    const SMALL_SCORE: f64 = -17.0;
+    on_xla(|_| {
+        let is_first =
+            Tensor::arange(0..KEYS as i64).eq(0).cast(DType::F32).reshape([KEYS, 1]).expand([KEYS, 16]);
+        let keys = (&is_first - 1.0) * (-SMALL_SCORE / 16.0);
+        let attended = Attention::new().scale(1.0).attend(&Tensor::ones([16, 16]), &keys, &is_first);
+        let first_weight = 1.0 / (1.0 + (KEYS - 1) as f64 * SMALL_SCORE.exp());
+        assert_close(&attended, &[first_weight; 16 * 16], 1e-5);
+    });
+}
+
+#[test]
 fn logarithms_are_exact_at_powers_of_their_base() {
     on_both(|| {
         for (dtype, twos, tens) in [(DType::F16, 14, 4), (DType::F32, 126, 37), (DType::F64, 1022, 307)] {

@@ -1,7 +1,16 @@
 //! Softmax down the columns of a matrix. Each lane has a column to itself, so nothing is ever summed across lanes.
 
+use std::ops::Range;
+
 use super::matrix::Matrix;
 use super::vector::{LANES, on_unit};
+
+/// The rows that are summed apart. Added one by one to a large total, small terms that are alike would all round the same way.
+#[inline(always)]
+fn runs(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    const LEN: usize = 32;
+    (0..rows).step_by(LEN).map(move |first| first..rows.min(first + LEN))
+}
 
 on_unit! {
     /// In place. A column of nothing but `-inf` becomes zeros. Also sets each column's log-sum-exp.
@@ -15,10 +24,15 @@ on_unit! {
             for place in places.clone() {
                 peak = V::load(place).max(peak);
             }
-            for place in places.clone() {
-                let power = V::load(place).sub(peak).exp();
-                power.store(place);
-                total = total.add(power);
+            for run in runs(sizes[0]) {
+                let mut subtotal = V::splat(0.0);
+                for row in run {
+                    let place = scores.at(row, column).start.0;
+                    let power = V::load(place).sub(peak).exp();
+                    power.store(place);
+                    subtotal = subtotal.add(power);
+                }
+                total = total.add(subtotal);
             }
             total.store(factors.as_mut_ptr());
             peak.store(log_sums[column..][..LANES].as_mut_ptr());
@@ -40,12 +54,16 @@ on_unit! {
     /// As for [`softmax`].
     pub unsafe fn softmax_gradient<V>(sizes: [usize; 2], weights: Matrix, gradient: Matrix, scale: f32) {
         for column in (0..sizes[1]).step_by(LANES) {
-            let places = (0..sizes[0]).map(|row| (weights.at(row, column).start.0, gradient.at(row, column).start.0));
+            let places = |row| (weights.at(row, column).start.0, gradient.at(row, column).start.0);
             let mut mean = V::splat(0.0);
-            for (weight, gradient) in places.clone() {
-                mean = V::load(weight).mul_add(V::load(gradient), mean);
+            for run in runs(sizes[0]) {
+                let mut subtotal = V::splat(0.0);
+                for (weight, gradient) in run.map(places) {
+                    subtotal = V::load(weight).mul_add(V::load(gradient), subtotal);
+                }
+                mean = mean.add(subtotal);
             }
-            for (weight, gradient) in places {
+            for (weight, gradient) in (0..sizes[0]).map(places) {
                 V::load(gradient).sub(mean).mul(V::load(weight)).mul(V::splat(scale)).store(gradient);
             }
         }
