@@ -1,5 +1,7 @@
 //! Plugins, kernels and described GPUs.
 
+#[cfg(target_os = "linux")]
+mod copies;
 mod dry_run;
 mod gpu_counts;
 mod gpu_results;
