@@ -30,6 +30,7 @@ mod source;
 mod text_classifier;
 mod tokenizer;
 mod whisper;
+mod whisper_languages;
 mod whisper_prompts;
 
 pub use audio::Audio;

@@ -80,7 +80,7 @@ impl Whisper {
         self.transcribe_with(audio, None, &self.generation)
     }
 
-    /// As [`transcribe`](Whisper::transcribe), with these settings, and in a language if its code is given, such as `"fr"`.
+    /// As [`transcribe`](Whisper::transcribe), with these settings, and in a language if one is given, such as `"fr"` or `"french"`.
     pub fn transcribe_with(
         &self,
         audio: &Audio,

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::documents::{Documents, list};
 use super::generation::Decoder;
+use super::whisper_languages;
 use super::{Generation, Tokenizer, refuse};
 use crate::tensor::Tensor;
 use crate::types::{Error, Result};
@@ -65,15 +66,15 @@ impl Prompts {
         Ok(prompts)
     }
 
-    pub fn in_language(&self, code: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let code = if code.eq_ignore_ascii_case("english") { "en" } else { code };
+    pub fn in_language(&self, name_or_code: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        let code = whisper_languages::code_of(name_or_code).unwrap_or(name_or_code);
         match (&self.choices, tokenizer.token_id(&format!("<|{code}|>"))) {
             (Some((languages, task)), Some(language)) if languages.contains(&language) => {
                 Ok(vec![self.start, language, *task, self.no_timestamps])
             }
             (None, _) if code == "en" => Ok(vec![self.start, self.no_timestamps]),
             _ => refuse(format!(
-                "the model does not know the language {code:?}; give transcribe_with or target one of these codes: {}",
+                "the model does not know the language {name_or_code:?}; give transcribe_with or target one of these codes: {}",
                 self.codes(tokenizer).join(", ")
             )),
         }

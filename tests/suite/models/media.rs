@@ -162,8 +162,11 @@ fn whisper_is_told_the_language_and_the_task_that_it_was_published_for() {
             assert_eq!(load(settings).target("", "en").unwrap(), [1, 2, 4, 6, 0]);
         }
         let silence = Audio::from_samples(vec![0.0; 10], 16_000);
-        let error = load(json!({ "language": "hindi" })).transcribe(&silence).unwrap_err().to_string();
-        assert!(error.contains("\"hindi\"") && error.ends_with("codes: en, hi"), "{error}");
+        let error = load(json!({ "language": "french" })).transcribe(&silence).unwrap_err().to_string();
+        assert!(error.contains("\"french\"") && error.ends_with("codes: en, hi"), "{error}");
+        let hindi = load(json!({ "language": "Hindi" }));
+        hindi.transcribe(&silence).unwrap();
+        assert_eq!(hindi.target("", "hindi").unwrap(), hindi.target("", "hi").unwrap());
         load(json!({ "language": "<|hi|>" })).transcribe(&silence).unwrap();
         load(json!({})).transcribe(&silence).unwrap();
     });
