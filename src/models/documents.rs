@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::refuse;
+use super::{refuse, sentence_files};
 use crate::checkpoint::replace::replace;
+use crate::checkpoint::text::decoded;
 use crate::types::{Error, Result};
 
 pub const CONFIG: &str = "config.json";
@@ -26,15 +27,16 @@ pub const NAMES: [&str; 14] = [
     "normalizer.json",
     "vocab.txt",
     "chat_template.jinja",
-    "modules.json",
-    "1_Pooling/config.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
+    sentence_files::MODULES,
+    sentence_files::POOLING,
+    sentence_files::INPUT_SETTINGS,
+    sentence_files::PROMPT_SETTINGS,
 ];
 
 /// No product of two sizes overflows.
 const MAX_SIZE: usize = 1 << 21;
-const MAX_LAYERS: usize = 1 << 10;
+/// For numbers of layers, heads and mel bins, which are built one by one or multiply a product of two sizes.
+const MAX_SMALL_SIZE: usize = 1 << 10;
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Documents(BTreeMap<&'static str, Arc<str>>);
@@ -48,10 +50,7 @@ impl Documents {
                 Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
                 Err(cause) => return refuse(format!("cannot read its {name}: {cause}")),
             };
-            let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-            if is_malformed {
-                return refuse(format!("its {name} is not UTF-8; save it as that"));
-            }
+            let text = decoded(&bytes).or_else(|why| refuse(format!("cannot read its {name}: {why}")))?;
             documents.0.insert(name, text.replace("\r\n", "\n").into());
         }
         documents.require(CONFIG)?;
@@ -159,14 +158,16 @@ impl Config {
         if self[key].is_null() { Ok(default) } else { self.size(key) }
     }
 
-    pub fn layers(&self, key: &str) -> Result<usize> {
-        self.bounded(key, &self[key], MAX_LAYERS)
+    pub fn small_size(&self, key: &str) -> Result<usize> {
+        self.bounded(key, &self[key], MAX_SMALL_SIZE)
     }
 
-    /// A list of sizes, or of numbers of layers.
-    pub fn sizes(&self, key: &str, are_layers: bool) -> Result<Vec<usize>> {
-        let most = if are_layers { MAX_LAYERS } else { MAX_SIZE };
-        list(&self[key]).iter().map(|value| self.bounded(key, value, most)).collect()
+    pub fn sizes(&self, key: &str) -> Result<Vec<usize>> {
+        list(&self[key]).iter().map(|value| self.bounded(key, value, MAX_SIZE)).collect()
+    }
+
+    pub fn small_sizes(&self, key: &str) -> Result<Vec<usize>> {
+        list(&self[key]).iter().map(|value| self.bounded(key, value, MAX_SMALL_SIZE)).collect()
     }
 
     /// `value` is that of `key`, or a part of it.

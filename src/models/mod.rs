@@ -25,10 +25,12 @@ mod language_model;
 mod networks;
 mod published;
 mod sentence_encoder;
+mod sentence_files;
 mod source;
 mod text_classifier;
 mod tokenizer;
 mod whisper;
+mod whisper_languages;
 mod whisper_prompts;
 
 pub use audio::Audio;

@@ -6,7 +6,7 @@ use super::audio::{HOP, RATE, log_mel, mel_filters};
 use super::documents::Documents;
 use super::generation::{Decoder, Session};
 use super::networks::whisper::{AudioEncoder, PARTS, TextDecoder};
-use super::published::{self, Published, renamed};
+use super::published::{self, WeightFile, renamed};
 use super::whisper_prompts::Prompts;
 use super::{Audio, Generation, Source, Tokenizer, refuse};
 use crate::module;
@@ -49,13 +49,13 @@ impl Whisper {
             let mut model = Whisper {
                 encoder: AudioEncoder::new(&config)?,
                 decoder: TextDecoder::new(&config)?,
-                filters: Setting(mel_filters(config.layers("num_mel_bins")?)),
+                filters: Setting(mel_filters(config.small_size("num_mel_bins")?)),
                 prompts: Setting(Prompts::of(&documents, &tokenizer)?),
                 generation: Setting(Generation::of(&documents, tokenizer.end_token())?),
                 tokenizer: Setting(tokenizer),
                 documents: Setting(documents),
             };
-            Published::new(weights).fill(&mut model, |name| Some(published_name(name)))?;
+            WeightFile::new(weights).fill(&mut model, |name| Some(published_name(name)))?;
             Ok(model)
         })
     }
@@ -80,7 +80,7 @@ impl Whisper {
         self.transcribe_with(audio, None, &self.generation)
     }
 
-    /// As [`transcribe`](Whisper::transcribe), with these settings, and in a language such as `"fr"` if one is given.
+    /// As [`transcribe`](Whisper::transcribe), with these settings, and in a language if one is given, such as `"fr"` or `"french"`.
     pub fn transcribe_with(
         &self,
         audio: &Audio,

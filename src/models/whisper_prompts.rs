@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::documents::{Documents, list};
 use super::generation::Decoder;
+use super::whisper_languages;
 use super::{Generation, Tokenizer, refuse};
 use crate::tensor::Tensor;
 use crate::types::{Error, Result};
@@ -22,6 +23,11 @@ pub struct Prompts {
     pub language: Option<String>,
 }
 
+/// `fr` for `<|fr|>`.
+fn without_brackets(token: &str) -> String {
+    token.trim_matches(['<', '|', '>']).into()
+}
+
 impl Prompts {
     pub fn of(documents: &Documents, tokenizer: &Tokenizer) -> Result<Prompts> {
         let token = |name: &str| {
@@ -37,7 +43,7 @@ impl Prompts {
         };
         let setting = |key: &str, position| {
             let text = settings[key].as_str().map(String::from).or_else(|| forced(position))?;
-            Some(text.trim_matches(['<', '|', '>']).to_owned())
+            Some(without_brackets(&text))
         };
         let start = token("startoftranscript")?;
         let mut prompts = Prompts {
@@ -60,17 +66,27 @@ impl Prompts {
         Ok(prompts)
     }
 
-    pub fn in_language(&self, code: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let code = if code.eq_ignore_ascii_case("english") { "en" } else { code };
+    pub fn in_language(&self, name_or_code: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        let code = whisper_languages::code_of(name_or_code).unwrap_or(name_or_code);
         match (&self.choices, tokenizer.token_id(&format!("<|{code}|>"))) {
             (Some((languages, task)), Some(language)) if languages.contains(&language) => {
                 Ok(vec![self.start, language, *task, self.no_timestamps])
             }
             (None, _) if code == "en" => Ok(vec![self.start, self.no_timestamps]),
             _ => refuse(format!(
-                "the model does not know the language {code:?}; give transcribe_with a code such as \"en\""
+                "the model does not know the language {name_or_code:?}; give transcribe_with or target one of these codes: {}",
+                self.codes(tokenizer).join(", ")
             )),
         }
+    }
+
+    /// Those of the model's languages, in alphabetical order.
+    fn codes(&self, tokenizer: &Tokenizer) -> Vec<String> {
+        let Some((languages, _)) = &self.choices else { return vec!["en".into()] };
+        let tokens = languages.clone().filter_map(|id| tokenizer.token_text(id));
+        let mut codes = Vec::from_iter(tokens.map(|token| without_brackets(&token)));
+        codes.sort();
+        codes
     }
 
     pub fn in_likeliest_language(&self, listener: &dyn Decoder) -> Result<Vec<u32>> {

@@ -1,7 +1,7 @@
 //! Language models, and generation.
 
 use markstep::Quantization;
-use markstep::models::{Generation, LanguageModel, Storage};
+use markstep::models::{Generation, LanguageModel, Message, Storage};
 use markstep::nn::{KvCache, Sampler, Trainable};
 
 use super::*;
@@ -166,6 +166,26 @@ fn a_chat_that_reuses_its_cache_answers_as_a_new_one_does_and_survives_an_error(
 }
 
 #[test]
+fn a_chat_gives_its_variables_to_the_template() {
+    on_interpreter(|| {
+        let folder = folder(&cases("language")[0]);
+        let template = "{{ messages[0].content }} {% if enable_thinking is false %}w30 w20 w21{% endif %}";
+        std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+        let model = LanguageModel::load(folder.path()).unwrap();
+        let messages = [Message::new("user", "w9")];
+        let variables = [("enable_thinking", false.into())];
+        assert_eq!(model.tokenizer().encode_chat(&messages).unwrap(), [9]);
+        assert_eq!(model.tokenizer().encode_chat_with(&messages, &variables).unwrap(), [9, 30, 20, 21]);
+
+        let chat = || model.chat().options(model.generation().min_new_tokens(5).max_new_tokens(5));
+        let answer =
+            chat().variable("enable_thinking", true).variable("enable_thinking", false).say("w9").unwrap();
+        assert_eq!(answer, chat().say("w9 w30 w20 w21").unwrap());
+        assert_ne!(answer, chat().say("w9").unwrap());
+    });
+}
+
+#[test]
 fn the_settings_and_stop_tokens_are_those_of_the_generation_config() {
     on_interpreter(|| {
         let case = &cases("language")[0];
@@ -213,8 +233,8 @@ fn a_folder_that_does_not_fit_is_refused_with_its_cause() {
         ("rope_scaling", json!({ "type": "yarn" }), "yarn"),
         ("hidden_act", json!("gelu"), "hidden_act"),
         ("num_attention_heads", json!(0), "num_attention_heads"),
-        ("num_key_value_heads", json!(4), "k_proj.weight is f32[16, 32]"),
-        ("num_hidden_layers", json!(3), "no tensor model.layers.2"),
+        ("num_key_value_heads", json!(4), "k_proj.weight (f32[16, 32] in the file"),
+        ("num_hidden_layers", json!(3), "missing: model.layers.2"),
         ("num_hidden_layers", json!(1u64 << 40), "from 1 to 1024"),
         ("vocab_size", json!(null), "no vocab_size"),
     ];
