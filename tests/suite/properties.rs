@@ -68,12 +68,12 @@ fn rewriting_keeps_results_and_never_costs_more() {
 
 #[test]
 fn cutting_at_any_limit_keeps_results() {
-    for_any_bytes(150, 1200, cut_equals_uncut);
+    for_any_bytes(effort(50, 150), 1200, cut_equals_uncut);
 }
 
 #[test]
 fn cutting_around_planted_repeats_keeps_results() {
-    for_any_bytes(60, 1600, cut_repeats_equal_uncut);
+    for_any_bytes(effort(20, 60), 1600, cut_repeats_equal_uncut);
 }
 
 #[test]
@@ -129,12 +129,12 @@ fn batching_a_graph_equals_running_each_row() {
 
 #[test]
 fn loops_and_branches_keep_their_results() {
-    for_any_bytes(300, 240, control_flow_survives_the_pipeline);
+    for_any_bytes(effort(100, 300), 240, control_flow_survives_the_pipeline);
 }
 
 #[test]
 fn transforms_compose_as_plain_code_does() {
-    for_any_bytes(150, 60, transformed_equals_plain);
+    for_any_bytes(effort(50, 150), 60, transformed_equals_plain);
 }
 
 #[test]

@@ -56,6 +56,7 @@ fn check_research(names: &[&str]) {
 }
 
 #[test]
+#[ignore = "slow, so it is left to .ci/run"]
 fn the_small_workloads_train_as_in_pytorch() {
     for (name, classes) in [("tiny", 4), ("mlp", 10), ("ensemble", 8), ("rollout", 1)] {
         check(name, classes, |plain| plain);

@@ -68,7 +68,7 @@ fn viewed(stored: &Tensor, shape: [usize; 3], how: usize) -> Tensor {
 fn products_read_through_any_view() {
     let size = || prop_oneof![1usize..4, 15usize..40];
     for_cases(
-        24,
+        effort(8, 24),
         ([1usize..4, 1..4].prop_map(|[a, b]| a * b), [size(), size(), size()], [0usize..5, 0..5, 0..3]),
         |(batch, [m, n, k], [left, right, form])| {
             assert_agree(&interpreter(), || {
@@ -366,7 +366,7 @@ fn a_loss_that_is_read_before_its_step_ends_changes_no_result() {
 
 #[test]
 fn a_process_may_end_while_its_last_step_runs() {
-    for _ in 0..3 {
+    for _ in 0..effort(1, 3) {
         let (passed, stderr) = outcome(&mut subprocess("backend::kernels::ends_on_mark_step"));
         assert!(passed, "{stderr}");
     }

@@ -103,9 +103,10 @@ fn a_long_prompt_passes_through_a_cache_that_slides() {
     on_interpreter(|| {
         let model = load(1);
         let prompt = Vec::from_iter((0..300).map(|i| i * i % 37));
-        let options = model.generation().stop_tokens(Vec::new()).max_new_tokens(3);
+        let count = effort(1, 3) as usize;
+        let options = model.generation().stop_tokens(Vec::new()).max_new_tokens(count);
         let answers = model.generate_tokens(std::slice::from_ref(&prompt), &options).unwrap();
-        assert_eq!(answers[0], slowly(&model, &prompt, 3, |_, _| {}));
+        assert_eq!(answers[0], slowly(&model, &prompt, count, |_, _| {}));
     });
 }
 

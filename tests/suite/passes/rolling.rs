@@ -15,12 +15,12 @@ use crate::support::properties::runtime;
 #[test]
 fn rolled_steps_equal_unrolled_ones() {
     let (cases, rolled) = (Cell::new(0), Cell::new(0));
-    for_any_bytes(effort(12, 40), 200, |bytes| {
+    for_any_bytes(40, 200, |bytes| {
         cases.set(cases.get() + 1);
         if !rolled_equals_unrolled_on(BackendKind::Interpreter, Sharded::Nothing, bytes) {
             return;
         }
-        let mut compiled = sampled(3, [Sharded::Nothing; 2].into_iter().chain(Sharded::ON_A_MESH));
+        let mut compiled = sampled(5, [Sharded::Nothing; 2].into_iter().chain(Sharded::ON_A_MESH));
         if let Some(sharded) = compiled.nth(rolled.replace(rolled.get() + 1)) {
             rolled_equals_unrolled_on(BackendKind::Pjrt, sharded, bytes);
         }

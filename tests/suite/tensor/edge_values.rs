@@ -235,8 +235,7 @@ fn attention_counts_many_weights_that_are_each_too_small_to_change_its_total() {
     const KEYS: usize = 4096;
     const SMALL_SCORE: f64 = -17.0;
     on_xla(|_| {
-        let is_first =
-            Tensor::arange(0..KEYS as i64).eq(0).cast(DType::F32).reshape([KEYS, 1]).expand([KEYS, 16]);
+        let is_first = Tensor::arange(KEYS).eq(0).cast(DType::F32).reshape([KEYS, 1]).expand([KEYS, 16]);
         let keys = (&is_first - 1.0) * (-SMALL_SCORE / 16.0);
         let attended = Attention::new().scale(1.0).attend(&Tensor::ones([16, 16]), &keys, &is_first);
         let first_weight = 1.0 / (1.0 + (KEYS - 1) as f64 * SMALL_SCORE.exp());
