@@ -31,7 +31,7 @@ pub fn leave_core(core: Core) {
 /// Gives freed memory back to the system, after a compile that took this long. glibc would keep what each thread has freed
 /// for that thread alone, so a compile's garbage would add to the peak of every later step.
 pub fn trim_heap(compile_time: Duration) {
-    static BUDGET: Mutex<TrimBudget> = Mutex::new(TrimBudget { owed: Duration::ZERO });
+    static BUDGET: Mutex<TrimBudget> = Mutex::new(TrimBudget::FULL);
     // Another thread that holds the lock is trimming every arena already.
     if is_allowed()
         && let Some(mut budget) = BUDGET.try_lock()
@@ -44,22 +44,23 @@ pub fn trim_heap(compile_time: Duration) {
     }
 }
 
-/// A trim visits every free block of the process, which in a large heap takes far longer than a small compile. Such a
-/// compile leaves little garbage, so several share one trim.
+/// A trim visits every free block of the process, which in a large heap takes far longer than a small compile. So trims
+/// have a budget of time, which compiles refill. Only a process that keeps compiling uses it up.
 struct TrimBudget {
-    /// The time that compiles have yet to take before the next trim.
-    owed: Duration,
+    /// The last trim may have overdrawn it.
+    seconds: f64,
 }
 
 impl TrimBudget {
-    /// Compiles take at least this many times as long as trims.
-    const RATIO: u32 = 20;
+    const FULL: TrimBudget = TrimBudget { seconds: 1.0 };
+    const SHARE_OF_COMPILE_TIME: f64 = 0.05;
 
     /// `trim` says how long it took.
     fn spend(&mut self, compile_time: Duration, trim: impl FnOnce() -> Duration) {
-        self.owed = self.owed.saturating_sub(compile_time);
-        if self.owed.is_zero() {
-            self.owed = trim() * TrimBudget::RATIO;
+        let earned = compile_time.as_secs_f64() * TrimBudget::SHARE_OF_COMPILE_TIME;
+        self.seconds = (self.seconds + earned).min(TrimBudget::FULL.seconds);
+        if self.seconds > 0.0 {
+            self.seconds -= trim().as_secs_f64();
         }
     }
 }
@@ -118,9 +119,9 @@ mod tests {
 
     #[test]
     fn small_compiles_share_a_trim_and_a_large_one_has_its_own() {
-        let trim_time = Duration::from_millis(100);
+        let trim_time = Duration::from_millis(120);
         let trims_in_a_thousand = |compile_time| {
-            let mut budget = TrimBudget { owed: Duration::ZERO };
+            let mut budget = TrimBudget::FULL;
             let mut trims = 0;
             for _ in 0..1000 {
                 budget.spend(compile_time, || {
@@ -130,8 +131,9 @@ mod tests {
             }
             trims
         };
-        assert_eq!(trims_in_a_thousand(Duration::from_millis(10)), 5);
-        assert_eq!(trims_in_a_thousand(Duration::from_secs(2)), 1000);
+        // The first second, and the half that the compiles earn, pay for twelve and a half.
+        assert_eq!(trims_in_a_thousand(Duration::from_millis(10)), 13);
+        assert_eq!(trims_in_a_thousand(Duration::from_secs(3)), 1000);
     }
 
     #[test]
