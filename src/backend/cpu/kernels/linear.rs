@@ -8,7 +8,7 @@ use super::matrix::{Address, Matrix};
 #[cfg(target_arch = "x86_64")]
 use super::narrow::{Bytes, Integers, Pairs, RoundedRows};
 use super::packing::{Packing, Widened};
-use super::pool::{Pace, Pool, share, share_at};
+use super::pool::{Pace, Pool, pieces, share, share_at};
 use super::tile::{Scratch, copy, multiply};
 use super::vector::{Available, LANES};
 #[cfg(target_arch = "x86_64")]
@@ -66,10 +66,6 @@ pub unsafe fn linear(
         true => linear.with_rows_in_lanes(Widened(unit)),
         false => linear.with_columns_in_lanes(),
     }
-}
-
-fn pieces(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len).step_by(piece).map(move |start| start..len.min(start + piece))
 }
 
 impl Linear<'_> {

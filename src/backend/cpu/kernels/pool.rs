@@ -39,6 +39,12 @@ pub fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
     (index * step).min(len)..((index + 1) * step).min(len)
 }
 
+/// `0..len`, `piece` at a time. The last may be shorter.
+#[inline(always)]
+pub fn pieces(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(piece).map(move |start| start..len.min(start + piece))
+}
+
 /// Runs `task` for each of `0..count`: on every thread if all of them come to enough `work`, and otherwise on this one.
 pub fn share(pool: &dyn Pool, work: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
     share_at(Pace::Single, pool, work, count, task);

@@ -1,16 +1,11 @@
 //! Softmax down the columns of a matrix. Each lane has a column to itself, so nothing is ever summed across lanes.
 
-use std::ops::Range;
-
 use super::matrix::Matrix;
+use super::pool::pieces;
 use super::vector::{LANES, on_unit};
 
-/// The rows that are summed apart. Added one by one to a large total, small terms that are alike would all round the same way.
-#[inline(always)]
-fn runs(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    const LEN: usize = 32;
-    (0..rows).step_by(LEN).map(move |first| first..rows.min(first + LEN))
-}
+/// So many rows are summed apart. Added one by one to a large total, small terms that are alike would all round the same way.
+const SUM_RUN: usize = 32;
 
 on_unit! {
     /// In place. A column of nothing but `-inf` becomes zeros. Also sets each column's log-sum-exp.
@@ -24,7 +19,7 @@ on_unit! {
             for place in places.clone() {
                 peak = V::load(place).max(peak);
             }
-            for run in runs(sizes[0]) {
+            for run in pieces(sizes[0], SUM_RUN) {
                 let mut subtotal = V::splat(0.0);
                 for row in run {
                     let place = scores.at(row, column).start.0;
@@ -56,7 +51,7 @@ on_unit! {
         for column in (0..sizes[1]).step_by(LANES) {
             let places = |row| (weights.at(row, column).start.0, gradient.at(row, column).start.0);
             let mut mean = V::splat(0.0);
-            for run in runs(sizes[0]) {
+            for run in pieces(sizes[0], SUM_RUN) {
                 let mut subtotal = V::splat(0.0);
                 for (weight, gradient) in run.map(places) {
                     subtotal = V::load(weight).mul_add(V::load(gradient), subtotal);
